@@ -10,7 +10,7 @@ from benchmarks.contenders import Job, our_config
 from benchmarks.outcome import require_statuses
 from nats_sinks import Delivery, Sink, load_config
 from nats_sinks.admission.admit import Admission
-from nats_sinks.packed import Packed, pack
+from nats_sinks.records.packed import Packed, pack
 from nats_sinks.store.plugins import make_sink
 
 _GROUP = 128  # as the daemon admits them

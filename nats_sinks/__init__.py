@@ -13,9 +13,9 @@ if TYPE_CHECKING:
     from nats_sinks.config.load import config_from, load_config
     from nats_sinks.config.model import Config, SinkOptions
     from nats_sinks.daemon.runner import Runner
-    from nats_sinks.envelope import Delivery, NatsEnvelope
     from nats_sinks.errors import ConfigError, CustodyError, StoreUnavailable
-    from nats_sinks.record import Record
+    from nats_sinks.records.envelope import Delivery, NatsEnvelope
+    from nats_sinks.records.record import Record
     from nats_sinks.store.contract import Outcome, Sink, Store
     from nats_sinks.store.plugins import open_store
 else:
@@ -28,9 +28,9 @@ else:
         "config.load": ("config_from", "load_config"),
         "config.model": ("Config", "SinkOptions"),
         "daemon.runner": ("Runner",),
-        "envelope": ("Delivery", "NatsEnvelope"),
+        "records.envelope": ("Delivery", "NatsEnvelope"),
         "errors": ("ConfigError", "CustodyError", "StoreUnavailable"),
-        "record": ("Record",),
+        "records.record": ("Record",),
         "store.contract": ("Outcome", "Sink", "Store"),
         "store.plugins": ("open_store",),
     }

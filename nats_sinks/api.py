@@ -16,10 +16,10 @@ from nats_sinks.audit.selection import Selection, scan
 from nats_sinks.config.load import config_from
 from nats_sinks.config.model import Config
 from nats_sinks.config.protection import SignedField
-from nats_sinks.envelope import NatsEnvelope
 from nats_sinks.jetstream.messages import as_delivered, make_message
 from nats_sinks.ledger.note import base64_text
-from nats_sinks.record import Record, Status
+from nats_sinks.records.envelope import NatsEnvelope
+from nats_sinks.records.record import Record, Status
 from nats_sinks.store.plugins import open_store
 
 

@@ -9,21 +9,21 @@ from typing import NamedTuple
 
 from msgspec import Raw
 
-from nats_sinks import subjects
 from nats_sinks.admission import policy
-from nats_sinks.admission.encryption import Keyring, Sealer, blind_value
+from nats_sinks.admission.encryption import Encryptor, Keyring, blind_value
 from nats_sinks.admission.findings import Findings
 from nats_sinks.admission.identity import content_digest, identity_digest, strategy_for
 from nats_sinks.admission.normalize import Normalizer
 from nats_sinks.admission.profiles import ARTIFACT_FIELD, Profiles
 from nats_sinks.admission.signatures import SignatureCheck, Signatures
+from nats_sinks.common import subjects
+from nats_sinks.common.memo import Memo
 from nats_sinks.config.model import Config
 from nats_sinks.config.protection import PolicyRule
-from nats_sinks.envelope import Delivery, NatsEnvelope
 from nats_sinks.errors import ConfigError, Rejection
-from nats_sinks.memo import Memo
-from nats_sinks.payload import encode_body, need_no_encoding, wrapper
-from nats_sinks.record import NULL, Record
+from nats_sinks.records.envelope import Delivery, NatsEnvelope
+from nats_sinks.records.payload import encode_body, need_no_encoding, wrapper
+from nats_sinks.records.record import NULL, Record
 
 _SALTS = struct.Struct("16s" * 1024)
 
@@ -33,7 +33,7 @@ class _Plan(NamedTuple):
 
     rules: list[PolicyRule]
     verify: SignatureCheck | None
-    sealer: Sealer | None
+    encryptor: Encryptor | None
 
 
 _NO_PLAN = _Plan([], None, None)
@@ -61,7 +61,7 @@ class Admission:
         self._check_required_profiles()
         self._signatures = Signatures(config.message_authenticity)
         self.keyring = Keyring(config.encryption)
-        self.keyring.prepare_for_sealing()
+        self.keyring.prepare_for_encrypting()
         self._digest_key = digest_key or os.urandom(32)
         self._strategy = strategy_for(config.sink.idempotency)
         planned = config.pre_sink_policy.enabled or config.message_authenticity.enabled or config.encryption.enabled
@@ -80,7 +80,7 @@ class Admission:
     def _plan_for(self, subject: str) -> _Plan:
         rules = self._config.pre_sink_policy.rules if self._config.pre_sink_policy.enabled else []
         ours = [rule for rule in rules if subjects.matches(rule.subject, subject)]
-        return _Plan(ours, self._signatures.check_for(subject), self.keyring.sealer_for(subject))
+        return _Plan(ours, self._signatures.check_for(subject), self.keyring.encryptor_for(subject))
 
     def admit(self, delivery: Delivery) -> Record:
         """The verdict is `stored` or `quarantined`. Only a store can find a duplicate or a collision."""
@@ -92,7 +92,7 @@ class Admission:
 
     def _judge(self, envelope: NatsEnvelope) -> Record:
         delivery = envelope.delivery
-        rules, verify, sealer = _NO_PLAN if self._plans is None else self._plans[envelope.subject]
+        rules, verify, encryptor = _NO_PLAN if self._plans is None else self._plans[envelope.subject]
         if rules and (exclusion := policy.exclusion(rules, envelope)):
             return self._excluded(delivery, exclusion)
         digest = sha256(delivery.body).hexdigest()
@@ -101,17 +101,17 @@ class Admission:
             policy.check_requirements(rules, envelope, self.profiles.named_by)
         metadata = envelope.mission_metadata
         findings = self.profiles.check(envelope, metadata) if metadata and not envelope.rejection else None
-        record = self._record(envelope, digest, sealer)
+        record = self._record(envelope, digest, encryptor)
         record.signature = verified
         if findings or self._strategy:
-            self._add_findings(record, envelope, digest, findings, self._digest_key if sealer else None)
+            self._add_findings(record, envelope, digest, findings, self._digest_key if encryptor else None)
         return record
 
     def whole(self, delivery: Delivery) -> Record:
         """All of an excluded message, for the DLQ alone. It is encrypted as it would have been in the store."""
         envelope = self._normalizer.envelope(delivery)
-        sealer = self.keyring.sealer_for(envelope.subject)
-        return _with_bodies([self._record(envelope, sha256(delivery.body).hexdigest(), sealer)], [delivery])[0]
+        encryptor = self.keyring.encryptor_for(envelope.subject)
+        return _with_bodies([self._record(envelope, sha256(delivery.body).hexdigest(), encryptor)], [delivery])[0]
 
     def _excluded(self, delivery: Delivery, exclusion: Rejection) -> Record:
         identity = Delivery(b"", b"", b"", *(getattr(delivery, name) for name in Delivery.__struct_fields__[3:]))
@@ -148,7 +148,7 @@ class Admission:
                     envelope.flag("artifact_not_kept")
         record.links, record.flags = envelope.links, envelope.flags
 
-    def _record(self, envelope: NatsEnvelope, digest: str, sealer: Sealer | None) -> Record:
+    def _record(self, envelope: NatsEnvelope, digest: str, encryptor: Encryptor | None) -> Record:
         """A plain body is taken to be JSON, until `_with_bodies` has looked."""
         delivery = envelope.delivery
         # Positional: keywords cost a microsecond a message here.
@@ -182,9 +182,9 @@ class Admission:
             envelope.links,
             envelope.flags,
         )
-        if sealer:
-            record.payload_format, record.payload = "encrypted", wrapper("encrypted", sealer.seal(delivery))
-            record.payload_sha256, record.encryption_key_id = None, sealer.key_id
+        if encryptor:
+            record.payload_format, record.payload = "encrypted", wrapper("encrypted", encryptor.encrypt(delivery))
+            record.payload_sha256, record.encryption_key_id = None, encryptor.key_id
         if envelope.header_text is None:
             record.headers_base64 = delivery.headers
         if not delivery.subject.isascii() and envelope.subject.encode() != delivery.subject:

@@ -28,7 +28,7 @@ def _version(version: int | str) -> int | str:
 Word = Annotated[str, StringConstraints(pattern=r"^[A-Za-z][A-Za-z0-9_]{0,63}$")]
 
 
-class Link(Section):
+class TraceEdge(Section):
     """For `trace`: this record's `field` names the records whose `to` has the same value."""
 
     field: Word
@@ -87,7 +87,7 @@ class Declaration(Section):
     body_sha256: PathToField | None = None
     """A field that, if present, must be the body's digest."""
     lineage: dict[Annotated[Word, AfterValidator(_not_reserved)], PathToField] = Field(default_factory=dict)
-    links: list[Link] = Field(default_factory=list)
+    links: list[TraceEdge] = Field(default_factory=list)
     shown: dict[Word, PathToField] = Field(default_factory=dict)
     """What `trace` prints of the metadata, by label."""
     identity: list[PathToField] = Field(default_factory=list)

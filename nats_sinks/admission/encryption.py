@@ -1,6 +1,6 @@
 """AES-256-GCM for bodies, bound to the delivery. Subjects and headers stay readable.
 
-A sealed body is: version (1 byte), key salt (16), nonce (12), ciphertext, tag (16). The data key is derived from
+An encrypted body is: version (1 byte), key salt (16), nonce (12), ciphertext, tag (16). The data key is derived from
 the configured key and the salt. Each process draws its own salt and counts its nonces, so none can repeat.
 """
 
@@ -15,12 +15,12 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from msgspec.structs import replace
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
 from nats_sinks.config.protection import EncryptionConfig
-from nats_sinks.envelope import Delivery
 from nats_sinks.errors import IntegrityError
-from nats_sinks.payload import encode_body
-from nats_sinks.record import Record
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.payload import encode_body
+from nats_sinks.records.record import Record
 
 _VERSION = b"\x01"
 _CONTEXT = b"nats_sinks.encrypted.v1"
@@ -53,20 +53,20 @@ def blind_value(digest_key: bytes, value: str) -> str:
     return "hmac:" + blind(digest_key, b"value\n" + value.encode())
 
 
-class Sealer:
+class Encryptor:
     def __init__(self, key_id: str, key: bytes) -> None:
         self.key_id, self._key = key_id, key
         self._budget = 0
 
-    def seal(self, delivery: Delivery) -> bytes:
+    def encrypt(self, delivery: Delivery) -> bytes:
         if self._budget <= 0:
             salt = os.urandom(_SALT_END - 1)
-            self._prefix, self._encrypt = _VERSION + salt, _data_key(self._key, salt).encrypt
+            self._prefix, self._cipher = _VERSION + salt, _data_key(self._key, salt).encrypt
             self._count, self._budget = 0, _BYTES_PER_DATA_KEY
         self._count += 1
         self._budget -= len(delivery.body) + 64
         nonce = self._count.to_bytes(_NONCE_END - _SALT_END)
-        return self._prefix + nonce + self._encrypt(nonce, delivery.body, _bound_to(delivery))
+        return self._prefix + nonce + self._cipher(nonce, delivery.body, _bound_to(delivery))
 
 
 class Keyring:
@@ -75,34 +75,34 @@ class Keyring:
     def __init__(self, config: EncryptionConfig) -> None:
         self._config = config
         self._keys: dict[str, bytes] = {}
-        self._sealers: dict[str, Sealer] = {}
+        self._encryptors: dict[str, Encryptor] = {}
 
     def _key(self, key_id: str) -> bytes:
         if key_id not in self._keys:
             self._keys[key_id] = self._config.key_named(key_id)
         return self._keys[key_id]
 
-    def prepare_for_sealing(self) -> None:
+    def prepare_for_encrypting(self) -> None:
         for _, key_id in self._config.choices:
             if key_id:
-                self._sealers[key_id] = Sealer(key_id, self._key(key_id))
+                self._encryptors[key_id] = Encryptor(key_id, self._key(key_id))
 
-    def sealer_for(self, subject: str) -> Sealer | None:
+    def encryptor_for(self, subject: str) -> Encryptor | None:
         choices = (key_id for pattern, key_id in self._config.choices if subjects.matches(pattern, subject))
-        return self._sealers[key_id] if (key_id := next(choices, None)) else None
+        return self._encryptors[key_id] if (key_id := next(choices, None)) else None
 
     def plain_delivery(self, record: Record) -> Delivery:
         """The message as it was published."""
         wire = record.delivery()
         if record.payload_format != "encrypted":
             return wire
-        sealed, key = wire.body, self._key(record.encryption_key_id or "")
+        encrypted, key = wire.body, self._key(record.encryption_key_id or "")
         try:
-            if not sealed.startswith(_VERSION):
+            if not encrypted.startswith(_VERSION):
                 raise ValueError
-            cipher = _data_key(key, sealed[1:_SALT_END])
+            cipher = _data_key(key, encrypted[1:_SALT_END])
             return replace(
-                wire, body=cipher.decrypt(sealed[_SALT_END:_NONCE_END], sealed[_NONCE_END:], _bound_to(wire))
+                wire, body=cipher.decrypt(encrypted[_SALT_END:_NONCE_END], encrypted[_NONCE_END:], _bound_to(wire))
             )
         except (InvalidTag, ValueError):
             raise IntegrityError(

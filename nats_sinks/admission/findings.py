@@ -4,11 +4,11 @@ import re
 from decimal import Decimal
 from typing import Any
 
-from nats_sinks.envelope import NatsEnvelope
-from nats_sinks.payload import MAX_JSON_BYTES, MAX_JSON_LEVELS
-from nats_sinks.record import Artifact, Series
-from nats_sinks.strictjson import decode_objects
-from nats_sinks.times import parse_time
+from nats_sinks.common.strictjson import decode_objects
+from nats_sinks.common.times import parse_time
+from nats_sinks.records.envelope import NatsEnvelope
+from nats_sinks.records.payload import MAX_JSON_BYTES, MAX_JSON_LEVELS
+from nats_sinks.records.record import Artifact, Series
 
 _DECIMAL = re.compile(r"-?[0-9]{1,40}(\.[0-9]{1,40})?")
 

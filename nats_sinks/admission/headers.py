@@ -4,9 +4,9 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
+from nats_sinks.common.memo import Memo
 from nats_sinks.config.model import Config
 from nats_sinks.errors import ConfigError
-from nats_sinks.memo import Memo
 
 MARKINGS = frozenset({"priority", "classification", "labels", "mission_metadata", "security_labels"})
 

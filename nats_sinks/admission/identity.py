@@ -10,8 +10,8 @@ import msgspec
 from nats_sinks.admission.encryption import blind
 from nats_sinks.admission.findings import Findings, as_id
 from nats_sinks.config.model import IdempotencyConfig
-from nats_sinks.envelope import NatsEnvelope
-from nats_sinks.fieldpath import FieldPath
+from nats_sinks.records.envelope import NatsEnvelope
+from nats_sinks.records.fieldpath import FieldPath
 
 Identity = tuple[list[Any], bool]
 """Its parts, and whether any came from the body."""

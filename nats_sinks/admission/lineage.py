@@ -4,8 +4,8 @@ import re
 from typing import Any
 from urllib.parse import unquote
 
-from nats_sinks.envelope import NatsEnvelope
-from nats_sinks.times import parse_time
+from nats_sinks.common.times import parse_time
+from nats_sinks.records.envelope import NatsEnvelope
 
 ID_FIELDS = ("mission_id", "correlation_id", "causation_id", "tasking_id", "track_id", "event_id", "trace_id")
 

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
-from nats_sinks import subjects
 from nats_sinks.admission.headers import HeaderReader
 from nats_sinks.admission.lineage import CONTEXT_HEADERS, ids_in, read_context
+from nats_sinks.common import subjects
+from nats_sinks.common.memo import Memo
+from nats_sinks.common.strictjson import decode_objects, encode
 from nats_sinks.config.model import Config
-from nats_sinks.envelope import Delivery, NatsEnvelope
 from nats_sinks.errors import ConfigError
-from nats_sinks.memo import Memo
-from nats_sinks.record import NULL
-from nats_sinks.strictjson import decode_objects, encode
+from nats_sinks.records.envelope import Delivery, NatsEnvelope
+from nats_sinks.records.record import NULL
 
 MAX_METADATA_LEVELS = 16
 MAX_SECURITY_LABELS_BYTES = 8192

@@ -6,8 +6,8 @@ from typing import Any
 from nats_sinks.admission.findings import as_id
 from nats_sinks.admission.profile import Profile
 from nats_sinks.config.protection import PolicyRule
-from nats_sinks.envelope import NatsEnvelope
 from nats_sinks.errors import Rejection
+from nats_sinks.records.envelope import NatsEnvelope
 
 EXCLUDED = "policy_excluded"
 """The reason on a record that holds nothing of its message."""

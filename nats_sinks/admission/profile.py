@@ -12,8 +12,8 @@ import jsonschema_rs
 from nats_sinks.admission.declaration import Declaration, Rule, SeriesPaths
 from nats_sinks.admission.findings import Findings, as_id, as_number
 from nats_sinks.errors import Rejection
-from nats_sinks.fieldpath import FieldPath, Fields
-from nats_sinks.record import Artifact, Series
+from nats_sinks.records.fieldpath import FieldPath, Fields
+from nats_sinks.records.record import Artifact, Series
 
 MAX_LINEAGE_VALUES = 10_000
 

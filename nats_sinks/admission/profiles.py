@@ -14,8 +14,8 @@ from nats_sinks.admission.profile import Profile
 from nats_sinks.config.base import read_text
 from nats_sinks.config.metadata import MissionMetadataConfig
 from nats_sinks.config.parsing import parse_json, validate
-from nats_sinks.envelope import NatsEnvelope
 from nats_sinks.errors import ConfigError, Rejection
+from nats_sinks.records.envelope import NatsEnvelope
 
 ARTIFACT_FIELD = "artifact_sha256"
 

@@ -10,11 +10,11 @@ import msgspec
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
+from nats_sinks.common.strictjson import decode
 from nats_sinks.config.protection import AuthenticityConfig, SignatureRule
-from nats_sinks.envelope import NatsEnvelope
-from nats_sinks.record import Verified
-from nats_sinks.strictjson import decode
+from nats_sinks.records.envelope import NatsEnvelope
+from nats_sinks.records.record import Verified
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 

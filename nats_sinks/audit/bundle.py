@@ -10,14 +10,14 @@ from msgspec import Struct
 from nats_sinks.audit import receipts
 from nats_sinks.audit.checkpoints import signed_heads
 from nats_sinks.audit.logs import LogReader
+from nats_sinks.common.strictjson import NOT_JSON
 from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.commit import log_of
 from nats_sinks.ledger.note import Checkpoint, Verifier, verify_note
 from nats_sinks.ledger.proofs import Proof, consistency_spans, inclusion_spans, verify_consistency, verify_inclusion
-from nats_sinks.record import Notice, Ref, Tombstone, decode_entry
+from nats_sinks.records.record import Notice, Ref, Tombstone, decode_entry
 from nats_sinks.store.continuity import contradiction, leaves_of
 from nats_sinks.store.contract import Store
-from nats_sinks.strictjson import NOT_JSON
 
 MAX_BUNDLE_BYTES = 256 * 2**20
 

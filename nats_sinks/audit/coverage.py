@@ -5,19 +5,19 @@ from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from nats_sinks.audit.accounting import Live, account
+from nats_sinks.audit.accounting import StreamSnapshot, account
+from nats_sinks.audit.generations import SequenceMap
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.live import look_at_stream
-from nats_sinks.audit.lives import SequenceMap
 from nats_sinks.audit.reread import Rereader
 from nats_sinks.audit.selection import DAMAGED_CONTENT, Selection, damaged_record, require_logs, scan
 from nats_sinks.audit.series import Producers
+from nats_sinks.audit.snapshot import look_at_stream
+from nats_sinks.common.strictjson import decode
+from nats_sinks.common.text import printable
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
-from nats_sinks.record import Record, Tombstone
+from nats_sinks.records.record import Record, Tombstone
 from nats_sinks.store.contract import Store
-from nats_sinks.strictjson import decode
-from nats_sinks.text import printable
 
 _STATUSES = ("stored", "duplicate", "quarantined", "erased")
 _ABSENCES = ("pending", "missing", "unknown", "passed_over", "filtered_out")
@@ -49,7 +49,7 @@ class _Tally:
                 except DAMAGED_CONTENT:
                     raise damaged_record(entry) from None
             if entry.replay_of:
-                log = "replays"  # One may be from an earlier life of the stream than its neighbours.
+                log = "replays"  # One may be from an earlier generation of the stream than its neighbours.
         self.sequences(entry.stream).add(log, entry.stream_sequence, entry.jetstream_at_ns)
 
     def _add_findings(self, record: Record) -> None:
@@ -76,7 +76,7 @@ def _notices(store: Store, kind: str) -> list[dict[str, Any]]:
     return [notice.data for _, notice in store.notices(kind)]
 
 
-def _ask_server(config: Config, offline: bool) -> tuple[Live | None, list[str]]:
+def _ask_server(config: Config, offline: bool) -> tuple[StreamSnapshot | None, list[str]]:
     bound = "so `missing` counts only the gaps that the daemon recorded, and is a lower bound"
     if offline:
         return None, [f"The server was not asked, {bound}."]
@@ -98,25 +98,25 @@ def coverage(
     """`also` sees every message, so that a caller with more to count needs no second pass."""
     require_logs(store)
     # The server first: what had left the stream by then, and is in no log afterwards, is really gone.
-    live, notes = _ask_server(config, offline)
+    snapshot, notes = _ask_server(config, offline)
     tally = _Tally(Rereader(config, keys) if keys and keys.decrypt else None, _notices(store, "source"))
     for log, _, entry in scan(store, Selection(), progress, interleaved=True):
         tally.add(log, entry)
         if also:
             also(entry)
-    if live:  # And again, since the logs may have grown past what it then said.
+    if snapshot:  # And again, since the logs may have grown past what it then said.
         later, notes = _ask_server(config, offline)
-        live = later and live._replace(last=later.last)
+        snapshot = later and snapshot._replace(last=later.last)
     exact = not notes
     sources, gaps = _notices(store, "source"), _notices(store, "gap")
     streams: list[dict[str, Any]] = []
     for name in sorted({*(stream for stream, _ in tally.statuses), *(source["stream"] for source in sources)}):
-        lives = tally.sequences(name).lives(source for source in sources if source["stream"] == name)
+        generations = tally.sequences(name).generations(source for source in sources if source["stream"] == name)
         ours = [gap for gap in gaps if gap["stream"] == name]
-        absences = account(lives, ours, live if name == config.nats.stream else None)
+        absences = account(generations, ours, snapshot if name == config.nats.stream else None)
         streams.append({"stream": name} | {status: tally.statuses[name, status] for status in _STATUSES} | absences)
-        one_life = absences["lives"] == 1 and not absences["maybe_recreated"]
-        exact = exact and name == config.nats.stream and absences["filter_covers_stream"] and one_life
+        one_generation = absences["lives"] == 1 and not absences["maybe_recreated"]
+        exact = exact and name == config.nats.stream and absences["filter_covers_stream"] and one_generation
         notes += _stream_notes(streams[-1], asked=name == config.nats.stream)
     totals = {name: sum(stream[name] for stream in streams) for name in _STATUSES + _ABSENCES}
     producers = tally.producers.summary()
@@ -149,7 +149,7 @@ def _stream_notes(stream: dict[str, Any], *, asked: bool) -> list[str]:
         f"What left {name} before the first start, or could not be looked up, is `unknown`.": (
             stream["unknown"] and stream["filter_covers_stream"]
         ),
-        f"{name} was recreated or restored. What an earlier life held beyond our last record is not known.": (
+        f"{name} was recreated or restored. What an earlier generation held beyond our last record is not known.": (
             stream["lives"] > 1
         ),
         f"{name} may have been recreated after one of our records, and have lost its first messages unread.": (

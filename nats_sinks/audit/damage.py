@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from nats_sinks import ranges
+from nats_sinks.common import ranges
 from nats_sinks.ledger.commit import HINT_SIZE, Commit
 from nats_sinks.store.contract import Batch
 

@@ -21,7 +21,7 @@ from nats_sinks.audit.verify import Verification, verify
 from nats_sinks.config.model import Config
 from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.tree import leaf_hashes
-from nats_sinks.record import NULL, Record, Ref, Tombstone
+from nats_sinks.records.record import NULL, Record, Ref, Tombstone
 from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.contract import Erasure, Store
 from nats_sinks.store.plugins import open_store

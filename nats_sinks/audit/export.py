@@ -9,10 +9,10 @@ from msgspec import Struct
 
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.selection import DAMAGED_CONTENT, damaged_record
-from nats_sinks.durable import open_private
+from nats_sinks.common.durable import open_private
+from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import ConfigError
-from nats_sinks.record import Record, Tombstone
-from nats_sinks.strictjson import encode
+from nats_sinks.records.record import Record, Tombstone
 
 Rows = Iterable[tuple[str, bytes, Record | Tombstone]]
 

@@ -7,9 +7,9 @@ from collections.abc import Sequence
 import msgspec
 from msgspec import Struct
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
 from nats_sinks.errors import CustodyError, IntegrityError
-from nats_sinks.record import Notice, Record
+from nats_sinks.records.record import Notice, Record
 from nats_sinks.store.contract import Store
 
 

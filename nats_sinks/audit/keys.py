@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from nats_sinks.config.model import Config
-from nats_sinks.record import Record
+from nats_sinks.records.record import Record
 from nats_sinks.store.contract import Store
 from nats_sinks.store.digest_key import is_stores_key, read_digest_key
 

@@ -14,9 +14,9 @@ from nats_sinks.audit.selection import (
     is_superseded,
     require_logs,
 )
-from nats_sinks.record import Record, Ref
+from nats_sinks.common.strictjson import decode
+from nats_sinks.records.record import Record, Ref
 from nats_sinks.store.contract import Store
-from nats_sinks.strictjson import decode
 
 MAX_LIMIT = 1000
 

@@ -8,7 +8,7 @@ from nats_sinks.errors import CustodyError, IntegrityError
 from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.ledger.proofs import Span
 from nats_sinks.ledger.tree import Tree
-from nats_sinks.record import Ref
+from nats_sinks.records.record import Ref
 from nats_sinks.store.continuity import leaves_of
 from nats_sinks.store.contract import Store
 

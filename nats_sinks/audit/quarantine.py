@@ -7,7 +7,7 @@ from typing import Any
 
 from nats_sinks.audit.lineage import redacted
 from nats_sinks.audit.selection import Selection, require_logs
-from nats_sinks.record import ANY_QUARANTINE, ANY_REPLAY, Record, Ref
+from nats_sinks.records.record import ANY_QUARANTINE, ANY_REPLAY, Record, Ref
 from nats_sinks.store.contract import Store
 
 _MAX_DETAILS = 5

@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 from typing import Any
 
+from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.note import base64_text
-from nats_sinks.record import Entry, Notice, Tombstone
-from nats_sinks.strictjson import encode
+from nats_sinks.records.record import Entry, Notice, Tombstone
 
 KIND = "erasure"
 

@@ -4,9 +4,9 @@ from nats_sinks.admission.findings import Findings
 from nats_sinks.admission.normalize import Normalizer
 from nats_sinks.admission.profiles import Profiles
 from nats_sinks.audit.keys import ReaderKeys
+from nats_sinks.common.strictjson import decode
 from nats_sinks.config.model import Config
-from nats_sinks.record import Record
-from nats_sinks.strictjson import decode
+from nats_sinks.records.record import Record
 
 
 class Rereader:

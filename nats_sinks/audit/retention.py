@@ -7,13 +7,13 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
-from nats_sinks import subjects
 from nats_sinks.audit.holds import Hold, active_holds, may_be_classified
 from nats_sinks.audit.logs import LogReader
 from nats_sinks.audit.selection import Row, Selection, scan
+from nats_sinks.common import subjects
 from nats_sinks.config.retention import RetentionConfig, RetentionRule
 from nats_sinks.errors import IntegrityError
-from nats_sinks.record import Record, decode_entry
+from nats_sinks.records.record import Record, decode_entry
 from nats_sinks.store.contract import Store
 
 

@@ -8,9 +8,9 @@ from itertools import chain
 from operator import itemgetter
 from typing import Literal
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
 from nats_sinks.errors import CustodyError, IntegrityError
-from nats_sinks.record import ANY_REPLAY, Record, Ref, Tombstone, decode_entry
+from nats_sinks.records.record import ANY_REPLAY, Record, Ref, Tombstone, decode_entry
 from nats_sinks.store.contract import Store
 
 Clock = Literal["created", "jetstream", "stored"]

@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from typing import Any
 
-from nats_sinks.record import Series
+from nats_sinks.records.record import Series
 
 _MAX_GAPS_SHOWN = 20
 # A reading may be half an interval late before one counts as missed.

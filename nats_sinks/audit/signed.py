@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from nats_sinks.ledger.commit import decode_commit
 from nats_sinks.ledger.tree import Tree
-from nats_sinks.record import Record, Ref, decode_entry
+from nats_sinks.records.record import Record, Ref, decode_entry
 from nats_sinks.store.continuity import leaves_of
 from nats_sinks.store.contract import Store
 

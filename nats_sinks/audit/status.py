@@ -8,21 +8,21 @@ from contextlib import closing
 from typing import Any
 
 from nats_sinks.audit.logs import LogReader
+from nats_sinks.common.strictjson import decode
 from nats_sinks.config.model import Config, MetricsConfig
 from nats_sinks.errors import CustodyError
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
-from nats_sinks.jetstream.link import Link
 from nats_sinks.jetstream.streams import stream_info
-from nats_sinks.record import Ref, decode_entry
+from nats_sinks.records.record import Ref, decode_entry
 from nats_sinks.store.contract import Store
-from nats_sinks.strictjson import decode
 
 _SAMPLE_SECONDS = 0.5
 
 
 async def _consumer(config: Config) -> dict[str, Any]:
-    async with Link(config.nats) as link:
-        stream, consumer = await stream_info(link, config.nats.stream), Consumer(link, config)
+    async with Connection(config.nats) as connection:
+        stream, consumer = await stream_info(connection, config.nats.stream), Consumer(connection, config)
         before, started = await consumer.lookup(), time.monotonic()
         await asyncio.sleep(_SAMPLE_SECONDS * bool(before))
         if not (before and (info := await consumer.lookup())):

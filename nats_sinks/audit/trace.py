@@ -5,23 +5,23 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any, Literal
 
-from nats_sinks.admission.declaration import Link
+from nats_sinks.admission.declaration import TraceEdge
 from nats_sinks.admission.profile import Profile
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.lineage import matching, redacted
 from nats_sinks.audit.reread import Rereader
 from nats_sinks.audit.selection import Selection
+from nats_sinks.common.strictjson import decode
 from nats_sinks.config.model import Config
-from nats_sinks.fieldpath import FieldPath
-from nats_sinks.record import Record, Ref
+from nats_sinks.records.fieldpath import FieldPath
+from nats_sinks.records.record import Record, Ref
 from nats_sinks.store.contract import Store
-from nats_sinks.strictjson import decode
 
 Direction = Literal["causes", "effects"]
 Found = tuple[Ref, Record]
 Node = dict[str, Any]
 
-_CAUSATION = [Link(field="causation_id", to=to, relation="cause") for to in ("message_id", "event_id")]
+_CAUSATION = [TraceEdge(field="causation_id", to=to, relation="cause") for to in ("message_id", "event_id")]
 _NOT_DUPLICATES = Selection(statuses=("stored", "quarantined"))
 
 
@@ -77,7 +77,7 @@ class Tracer:
         }
         return redacted(ref, record) | {"provenance": {label: value for label, value in shown.items() if value}}
 
-    def _links_of(self, record: Record) -> list[Link]:
+    def _links_of(self, record: Record) -> list[TraceEdge]:
         declared = (link for profile, _ in self._applied(record) for link in profile.declared.links)
         return list(dict.fromkeys([*_CAUSATION, *declared]))
 
@@ -89,10 +89,10 @@ class Tracer:
             return [plain.get(value, value) for value in values]
         return values
 
-    def _is_meant(self, link: Link, record: Record) -> bool:
+    def _is_meant(self, link: TraceEdge, record: Record) -> bool:
         return link.profile is None or any(link.profile == each.declared.name for each, _ in self._applied(record))
 
-    def _causes(self, record: Record) -> Iterator[tuple[Link, str, Found | None]]:
+    def _causes(self, record: Record) -> Iterator[tuple[TraceEdge, str, Found | None]]:
         links = self._links_of(record)
         for field in dict.fromkeys(link.field for link in links):
             ways = [link for link in links if link.field == field]
@@ -108,7 +108,7 @@ class Tracer:
                 if not reached:
                     yield ways[0], value, None
 
-    def _effects(self, record: Record) -> Iterator[tuple[Link, str, Found | None]]:
+    def _effects(self, record: Record) -> Iterator[tuple[TraceEdge, str, Found | None]]:
         reached = set()
         for link in self._all_links:
             for value in self._values(record, link.to) if self._is_meant(link, record) else ():

@@ -16,7 +16,7 @@ from nats_sinks.errors import CustodyError, IntegrityError, StoreUnavailable
 from nats_sinks.ledger.commit import Commit, decode_commit, hints_of, log_of
 from nats_sinks.ledger.note import Checkpoint, UnknownKey, Verifier, verify_note
 from nats_sinks.ledger.tree import Tree
-from nats_sinks.record import Artifact, Entry, Notice, Record, Ref, Tombstone, decode_entry
+from nats_sinks.records.record import Artifact, Entry, Notice, Record, Ref, Tombstone, decode_entry
 from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.continuity import contradiction, leaves_of
 from nats_sinks.store.contract import Batch, Store

@@ -3,15 +3,15 @@ from typing import Any, BinaryIO
 
 import click
 
-from nats_sinks import subjects
 from nats_sinks.admission.admit import Admission
 from nats_sinks.audit.retention import Schedule
 from nats_sinks.cli.options import TEXT, with_config, with_format
 from nats_sinks.cli.output import plural, print_json, say
+from nats_sinks.common import subjects
 from nats_sinks.config.base import read_text
 from nats_sinks.config.model import Config
 from nats_sinks.jetstream.messages import as_delivered, make_message
-from nats_sinks.record import Record
+from nats_sinks.records.record import Record
 from nats_sinks.testing.events import one_line, read_events
 from nats_sinks.testing.synthetic import SUBJECT_ROOT
 

@@ -2,15 +2,15 @@ from typing import Any
 
 import click
 
-from nats_sinks import ranges
 from nats_sinks.audit.coverage import coverage
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.series import has_findings
 from nats_sinks.cli.options import with_config, with_decrypt, with_format
 from nats_sinks.cli.output import entries_in, plural, print_json, print_table, progress_bar, say
+from nats_sinks.common import ranges
+from nats_sinks.common.times import format_time
 from nats_sinks.config.model import Config
 from nats_sinks.store.plugins import open_store
-from nats_sinks.times import format_time
 
 _ALWAYS = ("stored", "duplicate", "quarantined", "erased", "pending", "missing")
 _IF_ANY = ("unknown", "passed_over", "filtered_out")

@@ -10,8 +10,8 @@ from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.selection import Selection, scan
 from nats_sinks.cli.options import SUBJECT, with_config, with_decrypt, with_time_range
 from nats_sinks.cli.output import plural, say
+from nats_sinks.common.durable import open_private
 from nats_sinks.config.model import Config
-from nats_sinks.durable import open_private
 from nats_sinks.store.plugins import open_store
 
 

@@ -8,10 +8,10 @@ from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.selection import require_logs
 from nats_sinks.cli.options import SUBJECT, TEXT, Parsed, checked_field, with_config, with_format
 from nats_sinks.cli.output import print_json, print_table, say
+from nats_sinks.common.times import format_time, parse_duration, parse_time
 from nats_sinks.config.model import Config
 from nats_sinks.store.digest_key import read_digest_key, refuse_other_key
 from nats_sinks.store.plugins import open_store
-from nats_sinks.times import format_time, parse_duration, parse_time
 
 
 def _expiry(text: str) -> int:

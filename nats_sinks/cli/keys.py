@@ -6,8 +6,8 @@ from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from nats_sinks.cli.options import with_config
 from nats_sinks.cli.output import say
+from nats_sinks.common.durable import replace_file
 from nats_sinks.config.model import Config
-from nats_sinks.durable import replace_file
 from nats_sinks.errors import ConfigError, CustodyError
 from nats_sinks.ledger.note import base64_text
 from nats_sinks.store.state import State

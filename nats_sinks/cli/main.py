@@ -10,8 +10,8 @@ from typing import Any
 import click
 
 from nats_sinks import __version__
+from nats_sinks.common.text import printable
 from nats_sinks.errors import CustodyError
-from nats_sinks.text import printable
 
 _SECTIONS = {
     "Get started": ["demo", "init", "validate", "show-effective-config", "test-sink", "ddl", "keys"],

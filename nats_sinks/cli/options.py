@@ -13,16 +13,16 @@ from nats_sinks.admission.lineage import ID_FIELDS
 from nats_sinks.audit.checkpoints import read_checkpoints
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.selection import Selection
+from nats_sinks.common.logs import configure_logging
+from nats_sinks.common.times import parse_duration, parse_time
 from nats_sinks.config.base import checked_pattern
 from nats_sinks.config.load import load_config
 from nats_sinks.config.model import Config
 from nats_sinks.errors import ConfigError
 from nats_sinks.ledger.note import Verifier
-from nats_sinks.logs import configure_logging
-from nats_sinks.record import Ref
+from nats_sinks.records.record import Ref
 from nats_sinks.store.contract import Store
 from nats_sinks.store.state import read_public_keys
-from nats_sinks.times import parse_duration, parse_time
 
 Command = Callable[..., None]
 

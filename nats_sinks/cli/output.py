@@ -9,10 +9,10 @@ from pathlib import Path
 import click
 import msgspec
 
-from nats_sinks.durable import open_private
+from nats_sinks.common.durable import open_private
+from nats_sinks.common.strictjson import encode
+from nats_sinks.common.text import printable
 from nats_sinks.store.contract import Store
-from nats_sinks.strictjson import encode
-from nats_sinks.text import printable
 
 _MAX_CELL = 120
 

@@ -11,11 +11,11 @@ from nats_sinks.audit.lineage import MAX_LIMIT, matching
 from nats_sinks.audit.selection import Selection, require_logs
 from nats_sinks.cli.options import REF, TEXT, checked_field, with_config
 from nats_sinks.cli.output import plural, say, write_new_file
+from nats_sinks.common.strictjson import encode
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
-from nats_sinks.record import Ref
+from nats_sinks.records.record import Ref
 from nats_sinks.store.plugins import open_store
-from nats_sinks.strictjson import encode
 
 
 @click.command()

@@ -12,11 +12,11 @@ from nats_sinks.audit.quarantine import Choice, quarantined, replayed, summarize
 from nats_sinks.audit.selection import DAMAGED_CONTENT, Selection, damaged_record
 from nats_sinks.cli.options import REF, SUBJECT, Parsed, with_config, with_decrypt, with_format, with_time_range
 from nats_sinks.cli.output import plural, print_json, print_table, say
+from nats_sinks.common.times import format_time
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError, IntegrityError
-from nats_sinks.record import Ref
+from nats_sinks.records.record import Ref
 from nats_sinks.store.plugins import open_store
-from nats_sinks.times import format_time
 
 _WHICH = Parsed(
     "record",

@@ -16,10 +16,10 @@ from nats_sinks.cli.options import (
     with_time_range,
 )
 from nats_sinks.cli.output import plural, print_json, print_table, say
+from nats_sinks.common.times import format_time
 from nats_sinks.config.model import Config
-from nats_sinks.record import Ref
+from nats_sinks.records.record import Ref
 from nats_sinks.store.plugins import open_store
-from nats_sinks.times import format_time
 
 
 @click.command()

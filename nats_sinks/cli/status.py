@@ -5,10 +5,10 @@ import click
 from nats_sinks.audit.status import status
 from nats_sinks.cli.options import with_config, with_format
 from nats_sinks.cli.output import plural, print_json, say
+from nats_sinks.common.times import format_time
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
 from nats_sinks.store.plugins import open_store
-from nats_sinks.times import format_time
 
 
 @click.command()

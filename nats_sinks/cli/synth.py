@@ -5,11 +5,11 @@ from typing import Any
 
 import click
 
-from nats_sinks import subjects
 from nats_sinks.admission.declaration import Declaration
 from nats_sinks.admission.profiles import Profiles
 from nats_sinks.cli.options import Parsed, with_config, with_format
 from nats_sinks.cli.output import plural, print_json, say
+from nats_sinks.common import subjects
 from nats_sinks.config.model import Config
 from nats_sinks.testing.events import event_line
 from nats_sinks.testing.synthetic import FAULTS, Synthesizer

@@ -8,12 +8,12 @@ from nats_sinks.audit.selection import require_logs
 from nats_sinks.audit.trace import Tracer
 from nats_sinks.cli.options import REF, TEXT, with_config, with_decrypt, with_format
 from nats_sinks.cli.output import plural, print_json, say
+from nats_sinks.common.text import printable
+from nats_sinks.common.times import format_time
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
-from nats_sinks.record import Record, Ref, decode_entry
+from nats_sinks.records.record import Record, Ref, decode_entry
 from nats_sinks.store.plugins import open_store
-from nats_sinks.text import printable
-from nats_sinks.times import format_time
 
 
 @click.command()

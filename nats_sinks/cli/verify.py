@@ -3,11 +3,11 @@ import click
 from nats_sinks.audit.verify import Verification, verify
 from nats_sinks.cli.options import require_some_key, with_checkpoints, with_config, with_format, with_public_keys
 from nats_sinks.cli.output import entries_in, plural, print_json, progress_bar, say
+from nats_sinks.common.times import format_time
 from nats_sinks.config.model import Config
 from nats_sinks.ledger.note import Verifier
 from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.plugins import open_store
-from nats_sinks.times import format_time
 
 
 @click.command()

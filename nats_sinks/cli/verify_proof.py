@@ -5,8 +5,8 @@ import click
 from nats_sinks.audit.bundle import MAX_BUNDLE_BYTES, check_bundle, parse_bundle
 from nats_sinks.cli.options import with_format, with_public_keys
 from nats_sinks.cli.output import plural, print_json, print_table, say
+from nats_sinks.common.times import format_time
 from nats_sinks.ledger.note import Verifier
-from nats_sinks.times import format_time
 
 
 @click.command()

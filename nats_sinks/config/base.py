@@ -17,9 +17,9 @@ from pydantic import (
     model_validator,
 )
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
 from nats_sinks.errors import ConfigError
-from nats_sinks.fieldpath import checked_path
+from nats_sinks.records.fieldpath import checked_path
 
 REDACTED = "**********"
 MAX_FILE_BYTES = 4 * 2**20

@@ -7,7 +7,7 @@ from typing import Annotated, ClassVar, Literal, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
 from nats_sinks.config.base import AnyCase, ConfigPath, PathToField, Section, Subject, Switchable
 from nats_sinks.config.metadata import MessageMetadataConfig, MissionMetadataConfig
 from nats_sinks.config.protection import ArtifactsConfig, AuthenticityConfig, EncryptionConfig, PolicyConfig

@@ -6,7 +6,7 @@ from typing import Annotated, Literal, Self
 
 from pydantic import Field, SecretStr, StringConstraints, model_validator
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
 from nats_sinks.config.base import AnyCase, ConfigPath, Section, SubjectPattern, Switchable
 from nats_sinks.config.metadata import Labels, Marking
 from nats_sinks.errors import ConfigError

@@ -5,9 +5,9 @@ from typing import Annotated
 
 from pydantic import AfterValidator, Field
 
+from nats_sinks.common.times import parse_duration
 from nats_sinks.config.base import Section, SubjectPattern
 from nats_sinks.config.metadata import Marking
-from nats_sinks.times import parse_duration
 
 _FOR_EVER = "forever"
 

@@ -4,8 +4,8 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
+from nats_sinks.common.text import printable
 from nats_sinks.errors import ConfigError
-from nats_sinks.text import printable
 
 GROUP = "nats_sinks.sinks"
 

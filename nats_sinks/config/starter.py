@@ -5,9 +5,9 @@ import os
 from pathlib import Path
 from typing import Any
 
+from nats_sinks.common.durable import open_private
 from nats_sinks.config.load import config_from
 from nats_sinks.config.model import Config
-from nats_sinks.durable import open_private
 from nats_sinks.errors import ConfigError
 
 _COMMENTS = {

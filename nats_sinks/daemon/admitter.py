@@ -16,8 +16,8 @@ from nats_sinks.config.model import Config
 from nats_sinks.daemon.artifacts import Manifests
 from nats_sinks.daemon.helper import SLOT_BYTES, SLOTS, Helper
 from nats_sinks.daemon.intake import Intake
-from nats_sinks.envelope import Delivery
-from nats_sinks.packed import Packed, pack
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.packed import Packed, pack
 
 # Large enough to share the cost of each step, and small enough to stay in the processor's cache.
 _GROUP = 32
@@ -40,7 +40,7 @@ class _Job:
     result: list[Packed] | None = None
 
 
-class Admitter:
+class AdmissionPool:
     def __init__(self, config: Config, digest_key: bytes | None, intake: Intake, *, with_helper: bool) -> None:
         self.admission = Admission(config, digest_key)
         self.manifests: Manifests | None = None

@@ -7,13 +7,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 from nats_sinks.config.protection import ArtifactsConfig
 from nats_sinks.daemon.intake import Intake
-from nats_sinks.daemon.retry import Persistence
+from nats_sinks.daemon.retry import Retrier
 from nats_sinks.daemon.tasks import Tasks
-from nats_sinks.envelope import Delivery
-from nats_sinks.jetstream.link import Link
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.objects import Bucket, ObjectInfo
-from nats_sinks.packed import pack
-from nats_sinks.record import Artifact, DeliveryId, Record, delivery_id
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.packed import pack
+from nats_sinks.records.record import Artifact, DeliveryId, Record, delivery_id
 from nats_sinks.store.artifact_files import ArtifactFiles, Download
 
 MISSING = "artifact_missing"
@@ -27,8 +27,8 @@ Fault = tuple[str, str]
 
 
 class Fetcher:
-    def __init__(self, link: Link, config: ArtifactsConfig) -> None:
-        self.bucket, self.files = Bucket(link, config.bucket), ArtifactFiles(config.directory)
+    def __init__(self, connection: Connection, config: ArtifactsConfig) -> None:
+        self.bucket, self.files = Bucket(connection, config.bucket), ArtifactFiles(config.directory)
         self._downloads = asyncio.Semaphore(_DOWNLOADS)
         self._missing = MISSING, f"the object store {config.bucket} does not have the object that the manifest names"
 
@@ -86,11 +86,11 @@ class Manifests:
         dead_letter_subject: str | None,
         intake: Intake,
         tasks: Tasks,
-        persistence: Persistence,
+        retrier: Retrier,
         is_recorded: Callable[[Delivery], Awaitable[bool]],
     ) -> None:
         self._fetcher, self._wait_seconds, self._intake, self._tasks = fetcher, wait_seconds, intake, tasks
-        self._persistence, self._is_recorded = persistence, is_recorded
+        self._retrier, self._is_recorded = retrier, is_recorded
         self._dead_letter_subject = dead_letter_subject
         self._held: dict[DeliveryId, Delivery] = {}
         self._bytes = 0
@@ -123,7 +123,7 @@ class Manifests:
         # A redelivery's verdict stands, and must not bring back an object that was erased.
         if not await self._is_recorded(delivery):
             deadline, pause = time.monotonic() + self._wait_seconds, 0.1
-            while (fault := await self._persistence(fetch)) and fault[0] == MISSING and time.monotonic() < deadline:
+            while (fault := await self._retrier(fetch)) and fault[0] == MISSING and time.monotonic() < deadline:
                 await asyncio.sleep(min(pause := min(2 * pause, 2), deadline - time.monotonic()))
             if fault:
                 record.quarantine(*fault, self._dead_letter_subject)

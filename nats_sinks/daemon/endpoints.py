@@ -10,10 +10,10 @@ from typing import Any
 
 from prometheus_client import CollectorRegistry, disable_created_metrics, generate_latest
 
+from nats_sinks.common.strictjson import encode
 from nats_sinks.config.model import MetricsConfig
 from nats_sinks.daemon.health import READY, Health
 from nats_sinks.errors import CustodyError
-from nats_sinks.strictjson import encode
 
 
 @contextmanager

@@ -2,16 +2,16 @@
 
 from collections.abc import Callable, Iterable
 
-from nats_sinks import ranges
+from nats_sinks.common import ranges
+from nats_sinks.common.times import parse_time
 from nats_sinks.daemon.observer import Observer
 from nats_sinks.daemon.sink_thread import SinkThread
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer, ConsumerInfo
-from nats_sinks.jetstream.link import Link
 from nats_sinks.jetstream.streams import StreamInfo, stream_info
-from nats_sinks.packed import InFlight
-from nats_sinks.record import Notice, Ref
+from nats_sinks.records.packed import InFlight
+from nats_sinks.records.record import Notice, Ref
 from nats_sinks.store.contract import Store
-from nats_sinks.times import parse_time
 
 _MAX_RANGES_IN_NOTICE = 1000
 
@@ -22,8 +22,10 @@ class GapWatch:
     So this looks only at sequences that can no longer be delivered, and asks the store about them.
     """
 
-    def __init__(self, link: Link, consumer: Consumer, store: Store, thread: SinkThread, observer: Observer) -> None:
-        self._link, self._consumer, self._store = link, consumer, store
+    def __init__(
+        self, connection: Connection, consumer: Consumer, store: Store, thread: SinkThread, observer: Observer
+    ) -> None:
+        self._connection, self._consumer, self._store = connection, consumer, store
         self._thread, self._observer = thread, observer
         self._source: tuple[str, bool] | None = None
         """When the consumer was made, and whether its filter covers the stream."""
@@ -40,7 +42,7 @@ class GapWatch:
     async def check(self, held: Callable[[], list[InFlight]]) -> None:
         # The consumer first: what it had finished cannot have been removed unread later.
         consumer = await self._consumer.refresh()
-        stream = await stream_info(self._link, self._consumer.stream)
+        stream = await stream_info(self._connection, self._consumer.stream)
         exact = stream.covered_by(consumer.filters) and consumer.config["deliver_policy"] != "last_per_subject"
         if (consumer.created, exact) != self._source:
             await self._thread.until_done(lambda: self._enter_source(consumer, stream, exact))

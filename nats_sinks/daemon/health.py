@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from nats_sinks.daemon.observer import Observer, Pulse
-from nats_sinks.packed import Packed
+from nats_sinks.records.packed import Packed
 from nats_sinks.store.contract import Outcome
 
 LOOP_STUCK_SECONDS = 30

@@ -5,7 +5,7 @@ from bisect import bisect_right
 from itertools import accumulate
 
 from nats_sinks.config.transport import DeliveryConfig
-from nats_sinks.packed import Packed
+from nats_sinks.records.packed import Packed
 
 _BATCHES_HELD = 2
 

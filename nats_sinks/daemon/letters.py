@@ -4,14 +4,14 @@ from hashlib import sha256
 from typing import Any
 
 from nats_sinks.admission.policy import EXCLUDED
-from nats_sinks.envelope import header_pairs
+from nats_sinks.common.strictjson import encode
+from nats_sinks.common.text import printable
+from nats_sinks.common.times import format_time
 from nats_sinks.jetstream.dlq import Letter
 from nats_sinks.jetstream.framing import delivery_counts
-from nats_sinks.record import Record
+from nats_sinks.records.envelope import header_pairs
+from nats_sinks.records.record import Record
 from nats_sinks.store.contract import Outcome
-from nats_sinks.strictjson import encode
-from nats_sinks.text import printable
-from nats_sinks.times import format_time
 
 SCHEMA = "nats_sinks.dead_letter.v1"
 

@@ -9,11 +9,12 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, ProcessCollecto
 from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from nats_sinks import __version__, ranges
+from nats_sinks import __version__
+from nats_sinks.common import ranges
 from nats_sinks.config.model import MetricsConfig
 from nats_sinks.daemon.health import READY, STATES, Health
 from nats_sinks.daemon.observer import Observer, Pulse
-from nats_sinks.packed import InFlight, Packed
+from nats_sinks.records.packed import InFlight, Packed
 from nats_sinks.store.contract import Outcome
 
 _LATENCY_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)

@@ -3,8 +3,8 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from nats_sinks.packed import InFlight, Packed
-from nats_sinks.ranges import Range
+from nats_sinks.common.ranges import Range
+from nats_sinks.records.packed import InFlight, Packed
 from nats_sinks.store.contract import Outcome
 
 

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from nats_sinks.admission.admit import Admission
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.jetstream.dlq import DeadLetterStream
-from nats_sinks.jetstream.link import Link
 from nats_sinks.jetstream.login import login_options
 from nats_sinks.jetstream.objects import Bucket
 from nats_sinks.jetstream.streams import stream_info
@@ -41,19 +41,19 @@ async def check_live(config: Config) -> list[Check]:
             checks.append(Check(name, False, str(error)))
         return checks[-1].ok
 
-    link, sink, filters = Link(config.nats), make_sink(config), config.filters
+    connection, sink, filters = Connection(config.nats), make_sink(config), config.filters
 
     async def server() -> str:
-        await link.__aenter__()
-        return f"{link.address}, nats-server {'.'.join(map(str, link.server_version))}"
+        await connection.__aenter__()
+        return f"{connection.address}, nats-server {'.'.join(map(str, connection.server_version))}"
 
     async def stream() -> str:
-        info = await stream_info(link, config.nats.stream)
+        info = await stream_info(connection, config.nats.stream)
         return f"{info.name} holds {info.messages} messages"
 
     async def consumer() -> str:
         nonlocal filters
-        if (info := await Consumer(link, config).bind(dry_run=True)) is None:
+        if (info := await Consumer(connection, config).bind(dry_run=True)) is None:
             return f"{config.nats.consumer} will be set up on the next run"
         filters = info.filters
         return f"{config.nats.consumer} has {info.pending + info.unacknowledged} messages to go"
@@ -61,11 +61,11 @@ async def check_live(config: Config) -> list[Check]:
     async def dead_letters() -> str:
         if not (subject := config.dead_letter.active_subject):
             return "none is set; rejected messages go to quarantine only"
-        return f"{subject} is kept by {(await DeadLetterStream.find(link, subject, filters)).stream}"
+        return f"{subject} is kept by {(await DeadLetterStream.find(connection, subject, filters)).stream}"
 
     async def artifacts() -> str:
         assert config.artifacts
-        await Bucket(link, config.artifacts.bucket).require()
+        await Bucket(connection, config.artifacts.bucket).require()
         return f"the object store {config.artifacts.bucket} is there"
 
     async def keys() -> str:
@@ -87,7 +87,7 @@ async def check_live(config: Config) -> list[Check]:
         await check("dlq", dead_letters)
         if config.artifacts:
             await check("artifacts", artifacts)
-        await link.__aexit__()
+        await connection.__aexit__()
     if isinstance(sink, Store):
         await check("keys", keys)
     await check("store", store)

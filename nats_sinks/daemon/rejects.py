@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from nats_sinks.daemon.intake import size_of
 from nats_sinks.daemon.letters import letters_for
-from nats_sinks.daemon.retry import Persistence
+from nats_sinks.daemon.retry import Retrier
 from nats_sinks.jetstream.dlq import DeadLetterStream
-from nats_sinks.packed import Packed
-from nats_sinks.record import DeliveryId, Record, delivery_id
+from nats_sinks.records.packed import Packed
+from nats_sinks.records.record import DeliveryId, Record, delivery_id
 from nats_sinks.store.contract import Outcome
 
 _MAX_HELD_BYTES = 8 * 2**20
@@ -30,8 +30,8 @@ def _weight(reject: Reject) -> int:
 
 
 class Rejects:
-    def __init__(self, stream: DeadLetterStream, persistence: Persistence) -> None:
-        self._stream, self._persistence = stream, persistence
+    def __init__(self, stream: DeadLetterStream, retrier: Retrier) -> None:
+        self._stream, self._retrier = stream, retrier
         self._held: dict[DeliveryId, Reject] = {}
         self._bytes = 0
         self._arrived = asyncio.Event()
@@ -46,7 +46,7 @@ class Rejects:
 
     @property
     def holding(self) -> bool:
-        return self._persistence.holding
+        return self._retrier.holding
 
     def has_room(self) -> bool:
         """A slow dead-letter stream slows the pulls. A broken one must not stop them."""
@@ -60,7 +60,7 @@ class Rejects:
         while not self._held:
             self._arrived.clear()
             await self._arrived.wait()
-        return await self._persistence(self._publish_round)
+        return await self._retrier(self._publish_round)
 
     def release(self, deliveries: list[Packed]) -> None:
         self._bytes -= sum(_weight(self._held.pop(delivery_id(delivery))) for delivery in deliveries)

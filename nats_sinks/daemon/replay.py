@@ -11,8 +11,8 @@ from nats_sinks.audit.quarantine import Choice, quarantined, replayed
 from nats_sinks.audit.signed import SignedRecords
 from nats_sinks.config.model import Config
 from nats_sinks.daemon.artifacts import Fetcher
-from nats_sinks.jetstream.link import Link
-from nats_sinks.record import Record, Ref
+from nats_sinks.jetstream.connection import Connection
+from nats_sinks.records.record import Record, Ref
 from nats_sinks.store.contract import Outcome, Store
 from nats_sinks.store.digest_key import digest_key_for_writing, read_digest_key, require_digest_key
 from nats_sinks.store.verdicts import outcome_of
@@ -96,8 +96,8 @@ def _admit_again(admission: Admission, ref: Ref, before: Record, dry_run: bool) 
 
 async def _fetch_artifacts(config: Config, records: list[Record], dry_run: bool) -> None:
     assert config.artifacts
-    async with Link(config.nats, reads_content=True) as link:
-        fetcher = Fetcher(link, config.artifacts)
+    async with Connection(config.nats, reads_content=True) as connection:
+        fetcher = Fetcher(connection, config.artifacts)
         await (fetcher.bucket.require() if dry_run else fetcher.start())
         for record in records:
             if record.artifact and (fault := await fetcher.fetch(record.artifact, dry_run=dry_run)):

@@ -5,10 +5,10 @@ import time
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
-from nats_sinks import ranges
+from nats_sinks.common import ranges
 from nats_sinks.daemon.observer import Observer, Pulse
 from nats_sinks.errors import CustodyError
-from nats_sinks.packed import Packed
+from nats_sinks.records.packed import Packed
 from nats_sinks.store.contract import Outcome
 
 _SUMMARY_SECONDS = 60

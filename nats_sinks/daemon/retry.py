@@ -20,7 +20,7 @@ def _may_pass(error: BaseException) -> bool:
     return isinstance(error, Exception)
 
 
-class Persistence:
+class Retrier:
     """Repeats a call until it works, with backoff and without limit."""
 
     def __init__(self, what: str, config: DeliveryConfig, observer: Observer) -> None:

@@ -15,7 +15,7 @@ from functools import partial
 
 from nats_sinks.admission.policy import EXCLUDED
 from nats_sinks.config.model import Config
-from nats_sinks.daemon.admitter import Admitter
+from nats_sinks.daemon.admitter import AdmissionPool
 from nats_sinks.daemon.artifacts import Fetcher, Manifests
 from nats_sinks.daemon.gaps import GapWatch
 from nats_sinks.daemon.heads import HeadPublisher, refuse_loop
@@ -23,19 +23,19 @@ from nats_sinks.daemon.intake import Intake
 from nats_sinks.daemon.observer import Observer, Observers, Pulse
 from nats_sinks.daemon.rejects import Reject, Rejects
 from nats_sinks.daemon.reporter import Reporter
-from nats_sinks.daemon.retry import Persistence
+from nats_sinks.daemon.retry import Retrier
 from nats_sinks.daemon.sink_thread import SinkThread
 from nats_sinks.daemon.tasks import Tasks
-from nats_sinks.envelope import Delivery
 from nats_sinks.errors import ConfigError, NatsUnavailable, StoreUnavailable
 from nats_sinks.jetstream.acks import Acker
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.jetstream.dlq import DeadLetterStream
-from nats_sinks.jetstream.link import Link
 from nats_sinks.jetstream.pulls import Puller
 from nats_sinks.jetstream.streams import stream_info
-from nats_sinks.packed import InFlight, Packed
-from nats_sinks.record import delivery_id
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.packed import InFlight, Packed
+from nats_sinks.records.record import delivery_id
 from nats_sinks.store.contract import Outcome, Sink, Store
 from nats_sinks.store.digest_key import digest_key_for_writing, require_digest_key
 from nats_sinks.store.plugins import make_sink
@@ -58,12 +58,12 @@ class Runner:
         self._observer = Observers(Reporter(), *observers)
         self._digest_key = digest_key_for_writing(config)
         self._intake = Intake(config.delivery)
-        self._admitter = Admitter(config, self._digest_key, self._intake, with_helper=fork)
+        self._admitter = AdmissionPool(config, self._digest_key, self._intake, with_helper=fork)
         self._sink = sink or make_sink(config)
-        self._link = Link(config.nats, reads_content=True)
-        self._consumer = Consumer(self._link, config)
-        self._acker = Acker(self._link, self._consumer)
-        self._puller = Puller(self._link, self._consumer, config.delivery, self._take, self._has_room)
+        self._connection = Connection(config.nats, reads_content=True)
+        self._consumer = Consumer(self._connection, config)
+        self._acker = Acker(self._connection, self._consumer)
+        self._puller = Puller(self._connection, self._consumer, config.delivery, self._take, self._has_room)
         self._rejects: Rejects | None = None
         self._heads: HeadPublisher | None = None
         self._gaps: GapWatch | None = None
@@ -109,53 +109,53 @@ class Runner:
 
     async def run(self, *, drain: bool = False) -> None:
         """With `drain`, return once what was in the stream at the start is stored. Raises CustodyError."""
-        self._thread = SinkThread(Persistence("store", self._config.delivery, self._observer))
+        self._thread = SinkThread(Retrier("store", self._config.delivery, self._observer))
         async with AsyncExitStack() as stack:
             stack.callback(self._admitter.close)
-            await stack.enter_async_context(self._link)
+            await stack.enter_async_context(self._connection)
             try:
                 await self._tasks.until_one_ends(self._stopping.wait(), self._start_and_pull(drain))
                 self._observer.stopping()
                 await self._puller.stop()
                 await self._tasks.until_one_ends(self._hands_empty())
                 await self._acker.confirm()
-                if self._heads and not self._thread.persistence.holding:
+                if self._heads and not self._thread.retrier.holding:
                     await self._tasks.until_one_ends(self._heads.publish(), asyncio.sleep(1))
             finally:
                 await self._shut_down()
         self._observer.stopped()
 
     async def _start_and_pull(self, drain: bool) -> None:
-        link, config = self._link, self._config
+        connection, config = self._connection, self._config
         await self._consumer.bind()
         if subject := config.dead_letter.active_subject:
-            stream = await DeadLetterStream.find(link, subject, self._consumer.info.filters)
-            self._rejects = Rejects(stream, Persistence("dlq", config.delivery, self._observer))
+            stream = await DeadLetterStream.find(connection, subject, self._consumer.info.filters)
+            self._rejects = Rejects(stream, Retrier("dlq", config.delivery, self._observer))
             self._tasks.start(self._publish_rejects(self._rejects))
-        stream_at_start = await stream_info(link, config.nats.stream)
+        stream_at_start = await stream_info(connection, config.nats.stream)
         self._tasks.start(self._pulse(), self._look_at_consumer())
         await self._thread.until_done(self._sink.start)
         if config.artifacts:
-            await (fetcher := Fetcher(link, config.artifacts)).start()
-            persistence = Persistence("artifacts", config.delivery, self._observer)
+            await (fetcher := Fetcher(connection, config.artifacts)).start()
+            retrier = Retrier("artifacts", config.delivery, self._observer)
             self._admitter.manifests = Manifests(
                 fetcher,
                 config.artifacts.wait_seconds,
                 config.dead_letter.active_subject,
                 self._intake,
                 self._tasks,
-                persistence,
+                retrier,
                 self._is_recorded,
             )
         if isinstance(self._sink, Store):
             if self._digest_key:
                 await self._thread.until_done(partial(require_digest_key, self._sink, self._digest_key))
-            self._gaps = GapWatch(link, self._consumer, self._sink, self._thread, self._observer)
+            self._gaps = GapWatch(connection, self._consumer, self._sink, self._thread, self._observer)
             await self._check_gaps()
             if subject := config.ledger.checkpoint_subject:
                 refuse_loop(subject, stream_at_start, self._consumer.info.filters)
-                self._heads = HeadPublisher(link, subject, self._sink, self._thread)
-        source = f"{link.address}, stream {config.nats.stream}, consumer {config.nats.consumer}"
+                self._heads = HeadPublisher(connection, subject, self._sink, self._thread)
+        source = f"{connection.address}, stream {config.nats.stream}, consumer {config.nats.consumer}"
         self._observer.started(source, self._sink.describe())
         self._tasks.start(self._admitter.collect(), self._commit_batches(), self._puller.watch())
         self._tasks.start(self._tick(), self._look_at_stream())
@@ -171,7 +171,7 @@ class Runner:
         return bool(await self._thread.until_done(partial(self._sink.has_delivery, delivery_id(message))))
 
     def _has_room(self) -> bool:
-        if self._thread.persistence.holding:
+        if self._thread.retrier.holding:
             return False
         return self._intake.has_room(self._admitter.count()) and (self._rejects is None or self._rejects.has_room())
 
@@ -186,7 +186,7 @@ class Runner:
         while True:
             info = self._consumer.info
             busy = time.monotonic() - (self._thread.busy_since or time.monotonic())
-            self._observer.pulse(Pulse(self._link.connected, info.pending, info.unacknowledged, busy))
+            self._observer.pulse(Pulse(self._connection.connected, info.pending, info.unacknowledged, busy))
             interval = info.ack_wait_seconds / 4
             await asyncio.sleep(min(_PULSE_SECONDS, interval))
             if time.monotonic() - told_at >= interval * 0.9:
@@ -231,7 +231,7 @@ class Runner:
     async def _hands_empty(self) -> None:
         """Wait for what is in hand, unless it is held up by a fault."""
         deadline = time.monotonic() + _FINISH_SECONDS
-        while time.monotonic() < deadline and not self._thread.persistence.holding:
+        while time.monotonic() < deadline and not self._thread.retrier.holding:
             publishing = self._rejects and self._rejects.held() and not self._rejects.holding
             if self._intake.empty and not self._admitter.count() and not publishing:
                 return
@@ -240,7 +240,7 @@ class Runner:
     async def _shut_down(self) -> None:
         await self._tasks.cancel()
         self._acker.give_back(self._held())
-        await self._link.flush()
+        await self._connection.flush()
         with suppress(TimeoutError, StoreUnavailable):
             await asyncio.wait_for(self._thread.once(self._sink.stop), _CLOSE_SECONDS)
         self._thread.close()

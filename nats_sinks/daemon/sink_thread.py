@@ -8,7 +8,7 @@ from contextlib import suppress
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
-from nats_sinks.daemon.retry import Persistence
+from nats_sinks.daemon.retry import Retrier
 
 T = TypeVar("T")
 
@@ -16,8 +16,8 @@ T = TypeVar("T")
 class SinkThread:
     """Not an executor, since Python waits at exit for those, and a dead disk can block for ever."""
 
-    def __init__(self, persistence: Persistence) -> None:
-        self.persistence = persistence
+    def __init__(self, retrier: Retrier) -> None:
+        self.retrier = retrier
         self.busy_since: float | None = None
         self._loop = asyncio.get_running_loop()
         self._calls: SimpleQueue[tuple[Callable[[], Any], asyncio.Future[Any]] | None] = SimpleQueue()
@@ -36,7 +36,7 @@ class SinkThread:
             return await self.once(call)
 
         async with self._turn:
-            return await self.persistence(attempt)
+            return await self.retrier(attempt)
 
     def close(self) -> None:
         self._calls.put(None)

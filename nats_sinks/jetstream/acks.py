@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from nats_sinks.errors import NatsUnavailable
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
-from nats_sinks.jetstream.link import Link
-from nats_sinks.packed import InFlight
+from nats_sinks.records.packed import InFlight
 
 _RECHECK_SECONDS = 0.25
 
 
 class Acker:
-    def __init__(self, link: Link, consumer: Consumer) -> None:
-        self._link, self._consumer = link, consumer
+    def __init__(self, connection: Connection, consumer: Consumer) -> None:
+        self._connection, self._consumer = connection, consumer
         self._last: InFlight | None = None
 
     async def ack(self, deliveries: Sequence[InFlight]) -> Sequence[InFlight]:
@@ -38,7 +38,7 @@ class Acker:
         """The server takes ACKs in order, so an answer to the last confirms them all."""
         for last in await self._still_ours([self._last] if self._last else []):
             with suppress(NatsUnavailable):
-                await self._link.request(last.reply.decode(), b"+ACK")
+                await self._connection.request(last.reply.decode(), b"+ACK")
 
     def in_progress(self, deliveries: Sequence[InFlight]) -> None:
         self._send(deliveries, b"+WPI")
@@ -49,4 +49,4 @@ class Acker:
     def _send(self, deliveries: Sequence[InFlight], word: bytes) -> bool:
         ending = b" %d\r\n%b\r\n" % (len(word), word)
         replies = [delivery.reply for delivery in deliveries]
-        return bool(replies) and self._link.send(b"PUB " + (ending + b"PUB ").join(replies) + ending)
+        return bool(replies) and self._connection.send(b"PUB " + (ending + b"PUB ").join(replies) + ending)

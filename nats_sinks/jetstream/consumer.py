@@ -6,10 +6,10 @@ import re
 import time
 from typing import Any
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
-from nats_sinks.jetstream.link import ApiError, Link
+from nats_sinks.jetstream.connection import ApiError, Connection
 from nats_sinks.jetstream.streams import STREAM_NOT_FOUND, stream_info
 
 _CONSUMER_NOT_FOUND = 10014
@@ -64,8 +64,8 @@ def _unsafe_setting(info: ConsumerInfo, filters: list[str]) -> str | None:
 class Consumer:
     info: ConsumerInfo
 
-    def __init__(self, link: Link, config: Config) -> None:
-        self._link, self._config = link, config
+    def __init__(self, connection: Connection, config: Config) -> None:
+        self._connection, self._config = connection, config
         self.stream, self.name = config.nats.stream, config.nats.consumer
         self.same_since_ns = 0
         """What was received before this may have come from another consumer of the same name."""
@@ -73,7 +73,7 @@ class Consumer:
 
     async def lookup(self) -> ConsumerInfo | None:
         try:
-            return ConsumerInfo(await self._link.api(f"CONSUMER.INFO.{self.stream}.{self.name}"))
+            return ConsumerInfo(await self._connection.api(f"CONSUMER.INFO.{self.stream}.{self.name}"))
         except ApiError as error:
             if error.code in (_CONSUMER_NOT_FOUND, STREAM_NOT_FOUND):
                 return None
@@ -81,7 +81,7 @@ class Consumer:
 
     async def bind(self, *, dry_run: bool = False) -> ConsumerInfo | None:
         """Find, create or update the consumer. A dry run changes nothing, and gives None if it would."""
-        stream = await stream_info(self._link, self.stream)
+        stream = await stream_info(self._connection, self.stream)
         mode, filters = self._config.consumer_management.mode, self._config.filters
         info = await self.lookup()
         if info is None:
@@ -93,7 +93,7 @@ class Consumer:
                     kept = ", ".join(stream.subjects or ())
                     raise CustodyError(f"The stream {self.stream} keeps {kept}, never {pattern}. Fix nats.subject.")
         if info is None or (mode == "reconcile" and self._differs(info)):
-            if len(filters) > 1 and self._link.server_version < (2, 10, 0):
+            if len(filters) > 1 and self._connection.server_version < (2, 10, 0):
                 raise CustodyError("consumer_management.filter_subjects needs nats-server 2.10. Use one filter.")
             if dry_run:
                 return None
@@ -130,7 +130,7 @@ class Consumer:
     async def _write(self, settings: dict[str, Any]) -> ConsumerInfo:
         request = {"stream_name": self.stream, "config": {k: v for k, v in settings.items() if v is not None}}
         try:
-            return ConsumerInfo(await self._link.api(f"CONSUMER.CREATE.{self.stream}.{self.name}", request))
+            return ConsumerInfo(await self._connection.api(f"CONSUMER.CREATE.{self.stream}.{self.name}", request))
         except ApiError as error:
             limit = re.search(r"[0-9]+$", error.description) if error.code == _ACK_PENDING_ABOVE_LIMIT else None
             if limit and int(limit[0]) < settings["max_ack_pending"]:
@@ -146,7 +146,7 @@ class Consumer:
 
     async def refresh(self) -> ConsumerInfo:
         """Raises CustodyError if the consumer is gone or unsafe now, and NatsUnavailable if we cannot tell."""
-        asked_at, epoch = time.monotonic(), self._link.epoch
+        asked_at, epoch = time.monotonic(), self._connection.epoch
         # A cluster that is still starting can say "not found" wrongly, so ask more than once.
         for wait in 0, 0.5, 1.5:
             await asyncio.sleep(wait)
@@ -161,7 +161,7 @@ class Consumer:
         return info
 
     def seen_within(self, seconds: float) -> bool:
-        return self._seen_epoch == self._link.epoch and time.monotonic() - self._seen_at < seconds
+        return self._seen_epoch == self._connection.epoch and time.monotonic() - self._seen_at < seconds
 
     def deleted(self) -> CustodyError:
         self._seen_epoch = -1

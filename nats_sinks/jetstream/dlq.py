@@ -2,10 +2,10 @@
 
 from typing import NamedTuple, Self
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
 from nats_sinks.errors import CustodyError, NatsUnavailable
+from nats_sinks.jetstream.connection import ApiError, Connection
 from nats_sinks.jetstream.consumer import ConsumerInfo
-from nats_sinks.jetstream.link import ApiError, Link
 from nats_sinks.jetstream.streams import stream_info
 
 HEADER_ROOM = 2048
@@ -20,30 +20,30 @@ class Letter(NamedTuple):
 
 
 class DeadLetterStream:
-    def __init__(self, link: Link, subject: str, stream: str, max_message: int) -> None:
-        self._link, self.subject, self.stream, self._max_message = link, subject, stream, max_message
+    def __init__(self, connection: Connection, subject: str, stream: str, max_message: int) -> None:
+        self._connection, self.subject, self.stream, self._max_message = connection, subject, stream, max_message
 
     @classmethod
-    async def find(cls, link: Link, subject: str, our_filters: list[str]) -> Self:
+    async def find(cls, connection: Connection, subject: str, our_filters: list[str]) -> Self:
         """Refuses a subject that would loop back to us, or where a letter would vanish."""
-        names = (await link.api("STREAM.NAMES", {"subject": subject})).get("streams")
+        names = (await connection.api("STREAM.NAMES", {"subject": subject})).get("streams")
         if not names:
             raise CustodyError(f"No stream keeps dead_letter.subject {subject}. Create one that does.")
-        stream = await stream_info(link, names[0])
-        if stream.name == link.config.stream and _takes(our_filters, subject):
+        stream = await stream_info(connection, names[0])
+        if stream.name == connection.config.stream and _takes(our_filters, subject):
             raise CustodyError(f"dead_letter.subject {subject} is inside the consumer's own filter. Choose another.")
         if stream.config.get("retention") == "interest":
-            consumers = (await link.api(f"CONSUMER.LIST.{stream.name}")).get("consumers") or []
+            consumers = (await connection.api(f"CONSUMER.LIST.{stream.name}")).get("consumers") or []
             if not any(_takes(ConsumerInfo(info).filters, subject) for info in consumers):
                 raise CustodyError(
                     f"dead_letter.subject {subject} is on the interest stream {stream.name}, which has no "
                     "consumer for it and would drop each message. Add one, or use limits retention."
                 )
-        return cls(link, subject, stream.name, stream.config.get("max_msg_size", -1))
+        return cls(connection, subject, stream.name, stream.config.get("max_msg_size", -1))
 
     @property
     def max_body(self) -> int:
-        limits = (self._link.max_payload, self._max_message)
+        limits = (self._connection.max_payload, self._max_message)
         return min(limit for limit in limits if limit > 0) - HEADER_ROOM
 
     async def publish(self, letter: Letter) -> None:
@@ -51,7 +51,7 @@ class DeadLetterStream:
         # Servers 2.9 and 2.10 look only at the first place where a header's name appears, even inside a value.
         headers = {"Nats-Msg-Id": letter.id, "Nats-Expected-Stream": self.stream, **letter.headers}
         try:
-            receipt = await self._link.ask(self.subject, letter.body, headers)
+            receipt = await self._connection.ask(self.subject, letter.body, headers)
         except ApiError as error:
             raise NatsUnavailable(str(error)) from None
         if receipt.get("stream") != self.stream or not receipt.get("seq"):

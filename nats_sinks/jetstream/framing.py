@@ -6,9 +6,9 @@ Framing a whole read here costs a tenth of nats-py's per-message path, which als
 import re
 from typing import NamedTuple
 
-from nats_sinks.envelope import Delivery
+from nats_sinks.records.envelope import Delivery
 
-LANE_PREFIX = b"p"
+SLOT_PREFIX = b"p"
 """Our pull subscriptions have the ids p0, p1 and so on. nats-py's are plain numbers."""
 
 # Data has a $JS.ACK reply subject and a status has none, whatever headers a publisher sets.
@@ -26,7 +26,7 @@ class Status(NamedTuple):
 
 class Frames(NamedTuple):
     deliveries: list[Delivery]
-    lanes: list[bytes]
+    slots: list[bytes]
     """The subscription of each delivery."""
     statuses: list[Status]
     other: list[bytes]
@@ -45,7 +45,7 @@ class Framer:
         self._lacking = 0
 
     def feed(self, data: bytes, now_ns: int) -> Frames:
-        frames = deliveries, lanes, _, _ = Frames([], [], [], [])
+        frames = deliveries, slots, _, _ = Frames([], [], [], [])
         self._partial.append(data)
         self._lacking -= len(data)
         if self._lacking > 0:
@@ -55,7 +55,7 @@ class Framer:
         at, size, needed = 0, len(data), 0
         while at < size:
             if line := match_data(data, at):
-                subject, lane, reply, first, second = line.groups()
+                subject, slot, reply, first, second = line.groups()
                 start = line.end()
                 middle = start + int(first) if second else start
                 end = start + int(second or first)
@@ -80,7 +80,7 @@ class Framer:
                         reply,
                     )
                 )
-                lanes.append(lane)
+                slots.append(slot)
             elif (needed := _other_frame(data, at, frames)) > size:
                 break
             at = needed
@@ -105,7 +105,7 @@ def _other_frame(data: bytes, at: int, frames: Frames) -> int:
     if not (line := _OTHER_MESSAGE.fullmatch(data, at, end)):
         frames.other.append(data[at:end])
     elif (end := end + int(line[3]) + 2) <= len(data):
-        if not line[2].startswith(LANE_PREFIX):
+        if not line[2].startswith(SLOT_PREFIX):
             frames.other.append(data[at:end])
         elif status := _STATUS_LINE.match(data, line.end(), end):
             frames.statuses.append(Status(line[1], int(status[1]), status[2].decode(errors="replace")))

@@ -6,8 +6,8 @@ import time
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from nats_sinks.envelope import Delivery
 from nats_sinks.jetstream.publisher import Message, header_block
+from nats_sinks.records.envelope import Delivery
 
 METADATA_HEADER = "Nats-Sinks-Mission-Metadata"
 Headers = Mapping[str, str] | Iterable[tuple[str, str]]

@@ -8,11 +8,11 @@ from typing import Any
 
 import msgspec
 
+from nats_sinks.common.strictjson import NOT_JSON
 from nats_sinks.errors import CustodyError, NatsUnavailable
-from nats_sinks.jetstream.link import ApiError, Link
+from nats_sinks.jetstream.connection import ApiError, Connection
 from nats_sinks.jetstream.publisher import Message, header_block
 from nats_sinks.jetstream.streams import STREAM_NOT_FOUND
-from nats_sinks.strictjson import NOT_JSON
 
 _NO_MESSAGE = 10037
 _MAX_NAME_BYTES = 2048  # It travels in a subject.
@@ -44,12 +44,12 @@ def small_object(bucket: str, name: str, content: bytes) -> list[Message]:
 
 
 class Bucket:
-    def __init__(self, link: Link, name: str) -> None:
-        self._link, self.name = link, name
+    def __init__(self, connection: Connection, name: str) -> None:
+        self._connection, self.name = connection, name
 
     async def require(self) -> None:
         try:
-            await self._link.api(f"STREAM.INFO.OBJ_{self.name}")
+            await self._connection.api(f"STREAM.INFO.OBJ_{self.name}")
         except ApiError as error:
             if error.code != STREAM_NOT_FOUND:
                 raise
@@ -58,7 +58,9 @@ class Bucket:
 
     async def _message(self, request: dict[str, Any]) -> dict[str, Any] | None:
         try:
-            message: dict[str, Any] = (await self._link.api(f"STREAM.MSG.GET.OBJ_{self.name}", request))["message"]
+            message: dict[str, Any] = (await self._connection.api(f"STREAM.MSG.GET.OBJ_{self.name}", request))[
+                "message"
+            ]
         except ApiError as error:
             if error.code == _NO_MESSAGE:
                 return None

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 from nats.aio.msg import Msg
 
+from nats_sinks.common.strictjson import decode
 from nats_sinks.errors import CustodyError, NatsUnavailable
-from nats_sinks.jetstream.link import REQUEST_SECONDS, Link
-from nats_sinks.strictjson import decode
+from nats_sinks.jetstream.connection import REQUEST_SECONDS, Connection
 
 _WINDOW = 512
 
@@ -42,23 +42,27 @@ def _command(message: Message, reply: bytes) -> bytes:
     )
 
 
-async def publish(link: Link, messages: Iterable[Message]) -> list[int]:
+async def publish(connection: Connection, messages: Iterable[Message]) -> list[int]:
     """Return each message's stream sequence. For one that the stream dropped as a repeat, the first one's."""
     receipts: asyncio.Queue[Msg] = asyncio.Queue()
-    inbox = link.client.new_inbox()
-    subscription = await link.client.subscribe(f"{inbox}.*", cb=receipts.put)
-    await link.flush()
+    inbox = connection.client.new_inbox()
+    subscription = await connection.client.subscribe(f"{inbox}.*", cb=receipts.put)
+    await connection.flush()
     sequences: list[int] = []
     remaining = iter(messages)
     while window := list(islice(remaining, _WINDOW)):
-        if (largest := max(len(each.headers) + len(each.body) for each in window)) > link.max_payload:
-            raise CustodyError(f"A message of {largest} bytes is above the server's max_payload, {link.max_payload}.")
-        link.send(b"".join(_command(each, f"{inbox}.{n}".encode()) for n, each in enumerate(window)))
+        if (largest := max(len(each.headers) + len(each.body) for each in window)) > connection.max_payload:
+            raise CustodyError(
+                f"A message of {largest} bytes is above the server's max_payload, {connection.max_payload}."
+            )
+        connection.send(b"".join(_command(each, f"{inbox}.{n}".encode()) for n, each in enumerate(window)))
         try:
             async with asyncio.timeout(6 * REQUEST_SECONDS):
                 answers = [await receipts.get() for _ in window]
         except TimeoutError:
-            raise NatsUnavailable(f"NATS at {link.address} did not confirm a message. {link.denied or ''}") from None
+            raise NatsUnavailable(
+                f"NATS at {connection.address} did not confirm a message. {connection.denied or ''}"
+            ) from None
         for answer in sorted(answers, key=lambda answer: int(answer.subject.rpartition(".")[2])):
             if not answer.data:
                 raise CustodyError("No stream keeps a subject that was published to. Create one that does.")

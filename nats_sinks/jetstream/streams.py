@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
+from nats_sinks.common.times import parse_time
 from nats_sinks.errors import CustodyError
-from nats_sinks.jetstream.link import ApiError, Link
-from nats_sinks.times import parse_time
+from nats_sinks.jetstream.connection import ApiError, Connection
 
 STREAM_NOT_FOUND = 10059
 
@@ -52,14 +52,14 @@ def _time(text: str) -> int | None:
         return None
 
 
-async def stream_info(link: Link, name: str) -> StreamInfo:
+async def stream_info(connection: Connection, name: str) -> StreamInfo:
     try:
-        info = await link.api(f"STREAM.INFO.{name}")
+        info = await connection.api(f"STREAM.INFO.{name}")
     except ApiError as error:
         if error.code != STREAM_NOT_FOUND:
             raise
         advice = f"Create it (`nats stream add {name}`), or fix nats.stream"
-        raise StreamNotFound(f"The stream {name} does not exist at {link.address}. {advice}.") from None
+        raise StreamNotFound(f"The stream {name} does not exist at {connection.address}. {advice}.") from None
     state, created_ns = info["state"], _time(info["created"])
     if not state["messages"]:
         return StreamInfo(name, info["config"], state["last_seq"] + 1, state["last_seq"], None, 0, created_ns)

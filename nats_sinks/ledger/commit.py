@@ -5,9 +5,9 @@ from collections.abc import Iterable
 import msgspec
 from msgspec import Struct
 
+from nats_sinks.common.strictjson import NOT_JSON, encode
 from nats_sinks.ledger.note import Checkpoint, Signer, Verifier, verify_note
 from nats_sinks.ledger.tree import HASH_SIZE, Tree
-from nats_sinks.strictjson import NOT_JSON, encode
 
 HINT_SIZE = 4
 _ORIGIN_PREFIX = "nats-custody/"

@@ -10,9 +10,9 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Self
 
-from nats_sinks.durable import PARTIAL_SUFFIX, make_directory, replace_file, sync_directory, write_all
+from nats_sinks.common.durable import PARTIAL_SUFFIX, make_directory, replace_file, sync_directory, write_all
 from nats_sinks.errors import StoreUnavailable
-from nats_sinks.record import Artifact
+from nats_sinks.records.record import Artifact
 
 # How long a manifest may take from claiming its object to being committed.
 _CLAIM_NS = 24 * 3600 * 10**9

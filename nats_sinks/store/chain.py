@@ -6,14 +6,14 @@ import time
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
+from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.ledger.note import Signer
 from nats_sinks.ledger.tree import Tree, leaf_hashes
-from nats_sinks.packed import Packed, stamped
-from nats_sinks.record import Notice, Record
+from nats_sinks.records.packed import Packed, stamped
+from nats_sinks.records.record import Notice, Record
 from nats_sinks.store.contract import Store
-from nats_sinks.store.state import Remembered
-from nats_sinks.strictjson import encode
+from nats_sinks.store.state import SavedCheckpoint
 
 LOG_ID_PATTERN = r"[0-9]{4,9}-[0-9a-f]{12}"
 _REMEMBER_SECONDS = 1.0
@@ -91,7 +91,7 @@ class Chain:
             return
         self._remember_at = time.monotonic() + _REMEMBER_SECONDS
         try:
-            self._store.state.remember(Remembered(self.log, self._store.describe(), self.head.checkpoint))
+            self._store.state.remember(SavedCheckpoint(self.log, self._store.describe(), self.head.checkpoint))
             self._remembered, self._warned = self.head, False
         except OSError as error:
             if not self._warned:

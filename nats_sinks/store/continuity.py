@@ -7,9 +7,9 @@ from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.ledger.note import Checkpoint, Signer, Verifier
 from nats_sinks.ledger.tree import Tree, leaf_hashes
-from nats_sinks.record import Notice, Tombstone, decode_entry
+from nats_sinks.records.record import Notice, Tombstone, decode_entry
 from nats_sinks.store.contract import Store
-from nats_sinks.store.state import Remembered
+from nats_sinks.store.state import SavedCheckpoint
 
 _TOMBSTONE = b'{"schema":"nats_sinks.erased.'
 
@@ -121,5 +121,5 @@ def discontinuities(breaks: list[Break]) -> list[Notice]:
 def close_logs(store: Store, breaks: list[Break]) -> list[str]:
     """Call once the discontinuities are committed. Returns what to tell the operator."""
     for each in breaks:
-        store.state.remember(Remembered(each.log, store.describe(), each.found, closed=True))
+        store.state.remember(SavedCheckpoint(each.log, store.describe(), each.found, closed=True))
     return [f"Closed log {each.log} and recorded the discontinuity: {each.why}." for each in breaks]

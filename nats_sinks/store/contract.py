@@ -6,12 +6,12 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple, Self
 
+from nats_sinks.common.ranges import Range
 from nats_sinks.config.model import Config, SinkOptions
 from nats_sinks.errors import ConfigError
 from nats_sinks.ledger.commit import Commit
-from nats_sinks.packed import Packed
-from nats_sinks.ranges import Range
-from nats_sinks.record import DeliveryId, Entry, Notice, Record, Ref, Tombstone
+from nats_sinks.records.packed import Packed
+from nats_sinks.records.record import DeliveryId, Entry, Notice, Record, Ref, Tombstone
 from nats_sinks.store.state import State
 
 _PART_LINES = 256

@@ -8,7 +8,7 @@ from nats_sinks.config.model import Config
 from nats_sinks.config.protection import decode_key
 from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.note import base64_text
-from nats_sinks.record import Notice
+from nats_sinks.records.record import Notice
 from nats_sinks.store.contract import Store
 from nats_sinks.store.state import State
 

@@ -7,17 +7,17 @@ from pathlib import Path
 
 import msgspec
 
+from nats_sinks.common.durable import make_directory, open_private, replace_file, sync_found
+from nats_sinks.common.strictjson import NOT_JSON, encode
 from nats_sinks.config.base import read_text
 from nats_sinks.config.model import LedgerConfig
-from nats_sinks.durable import make_directory, open_private, replace_file, sync_found
 from nats_sinks.errors import ConfigError, IntegrityError
 from nats_sinks.ledger.note import Checkpoint, Signer, Verifier
-from nats_sinks.strictjson import NOT_JSON, encode
 
 _MAX_FILE_BYTES = 2**16  # Ours have a few hundred.
 
 
-class Remembered(msgspec.Struct, tag_field="schema", tag="nats_sinks.state.v1", frozen=True):
+class SavedCheckpoint(msgspec.Struct, tag_field="schema", tag="nats_sinks.state.v1", frozen=True):
     log: str
     store: str
     checkpoint: str | None
@@ -83,12 +83,12 @@ class State:
                 raise
         return list({str(key): key for key in keys}.values())
 
-    def remembered(self) -> dict[str, Remembered]:
+    def remembered(self) -> dict[str, SavedCheckpoint]:
         """By log, for all stores that use this directory."""
         found = {}
         for path in sorted(self.directory.glob("logs/*.json")):
             try:
-                kept = msgspec.json.decode(_start_of(path), type=Remembered)
+                kept = msgspec.json.decode(_start_of(path), type=SavedCheckpoint)
                 if kept.checkpoint:
                     Checkpoint.parse(kept.checkpoint)
             except NOT_JSON:
@@ -96,7 +96,7 @@ class State:
             found[kept.log] = kept
         return found
 
-    def remember(self, kept: Remembered) -> None:
+    def remember(self, kept: SavedCheckpoint) -> None:
         make_directory(self.directory / "logs")
         replace_file(self.directory / "logs" / f"{kept.log}.json", [encode(kept) + b"\n"])
 

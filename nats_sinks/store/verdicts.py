@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from nats_sinks.record import DeliveryId, Record, Ref, Tombstone, delivery_id
+from nats_sinks.records.record import DeliveryId, Record, Ref, Tombstone, delivery_id
 from nats_sinks.store.contract import Outcome
 
 

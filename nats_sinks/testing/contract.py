@@ -9,8 +9,8 @@ from msgspec.structs import replace
 
 from nats_sinks.admission.admit import Admission
 from nats_sinks.config.load import config_from
-from nats_sinks.envelope import Delivery
-from nats_sinks.record import Record
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.record import Record
 from nats_sinks.store.contract import Sink
 from nats_sinks.testing.custody import running_custody
 

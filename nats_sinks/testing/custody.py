@@ -13,11 +13,11 @@ from nats_sinks.audit.verify import Verification, verify
 from nats_sinks.config.load import config_from
 from nats_sinks.config.model import Config
 from nats_sinks.daemon.runner import Runner
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
-from nats_sinks.jetstream.link import Link
 from nats_sinks.jetstream.messages import Headers, make_message
 from nats_sinks.jetstream.publisher import publish
-from nats_sinks.record import Record, Status
+from nats_sinks.records.record import Record, Status
 from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.contract import Sink
 from nats_sinks.store.plugins import open_store
@@ -34,7 +34,7 @@ class Custody:
     def __init__(self, config: Config, sink: Sink | None = None) -> None:
         self.config, self.url, self._sink = config, config.nats.servers[0], sink
         self._loop = asyncio.new_event_loop()
-        self._link = Link(config.nats)
+        self._connection = Connection(config.nats)
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -44,8 +44,8 @@ class Custody:
         with closing(self._loop), ThreadPoolExecutor(1) as thread, ExitStack() as undo:
             thread.submit(self._loop.run_forever)
             undo.callback(self._loop.call_soon_threadsafe, self._loop.stop)
-            self._call(self._link.__aenter__())
-            undo.callback(lambda: self._call(self._link.__aexit__()))
+            self._call(self._connection.__aenter__())
+            undo.callback(lambda: self._call(self._connection.__aexit__()))
             self._call(self._add_streams())
             runner = Runner(self.config, sink=self._sink)
             self._run = asyncio.run_coroutine_threadsafe(runner.run(), self._loop)
@@ -60,17 +60,17 @@ class Custody:
         if subject := config.dead_letter.active_subject:
             streams["REJECTS"] = [subject]
         for name, subjects in streams.items():
-            await self._link.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": subjects})
+            await self._connection.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": subjects})
         if config.artifacts:
             name, subjects = (
                 f"OBJ_{config.artifacts.bucket}",
                 [f"$O.{config.artifacts.bucket}.{kind}.>" for kind in "CM"],
             )
             settings = {"name": name, "subjects": subjects, "allow_rollup_hdrs": True, "allow_direct": True}
-            await self._link.api(f"STREAM.CREATE.{name}", settings)
+            await self._connection.api(f"STREAM.CREATE.{name}", settings)
 
     def _consumer(self) -> Any:
-        return self._call(Consumer(self._link, self.config).lookup())
+        return self._call(Consumer(self._connection, self.config).lookup())
 
     def _until(self, condition: Callable[[], T], what: str, timeout: float) -> T:
         deadline = time.monotonic() + timeout
@@ -96,7 +96,7 @@ class Custody:
         """Returns the stream sequence. A body that is neither bytes nor text is sent as JSON."""
         header = self.config.mission_metadata.header
         message = make_message(subject, body, headers, metadata=metadata, message_id=message_id, metadata_header=header)
-        return self._call(publish(self._link, [message]))[0]
+        return self._call(publish(self._connection, [message]))[0]
 
     def wait(self, timeout: float = 30) -> None:
         """Until all that the stream holds is acknowledged."""

@@ -5,10 +5,10 @@ import random
 import time
 from collections.abc import Iterator
 
+from nats_sinks.common.times import format_time
 from nats_sinks.config.model import Config
-from nats_sinks.jetstream.link import Link
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.publisher import Message, header_block, publish
-from nats_sinks.times import format_time
 
 STREAM = "MISSION"
 SUBJECTS = "mission.synthetic.>"
@@ -47,7 +47,7 @@ def _events() -> Iterator[Message]:
 
 
 async def fill_stream(config: Config) -> None:
-    async with Link(config.nats) as link:
+    async with Connection(config.nats) as connection:
         for name, subject in (STREAM, SUBJECTS), ("REJECTS", DEAD_LETTER_SUBJECT):
-            await link.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": [subject]})
-        await publish(link, _events())
+            await connection.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": [subject]})
+        await publish(connection, _events())

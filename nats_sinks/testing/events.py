@@ -9,11 +9,11 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
-from nats_sinks.envelope import header_pairs
+from nats_sinks.common.strictjson import NOT_JSON, decode, encode
 from nats_sinks.errors import ConfigError
 from nats_sinks.jetstream.messages import make_message
 from nats_sinks.jetstream.publisher import Message
-from nats_sinks.strictjson import NOT_JSON, decode, encode
+from nats_sinks.records.envelope import header_pairs
 
 _NOT_SPACE = re.compile(r"\S")
 

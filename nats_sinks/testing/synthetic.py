@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 
 from nats_sinks.admission.declaration import Declaration, SeriesPaths
 from nats_sinks.admission.findings import as_number
-from nats_sinks.fieldpath import FieldPath
+from nats_sinks.common.times import format_time
 from nats_sinks.jetstream.publisher import Message, header_block
-from nats_sinks.times import format_time
+from nats_sinks.records.fieldpath import FieldPath
 
 SUBJECT_ROOT = "mission.synthetic"
 FAULTS = ("duplicates", "collisions", "gaps", "stale", "skewed", "malformed")

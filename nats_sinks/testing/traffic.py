@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
-from nats_sinks import subjects
+from nats_sinks.common import subjects
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
-from nats_sinks.jetstream.link import Link
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.objects import Bucket, small_object
 from nats_sinks.jetstream.publisher import publish
 from nats_sinks.jetstream.streams import stream_info
@@ -22,14 +22,14 @@ _ROUND_EVENTS = 2048
 
 async def send(config: Config, subject: str, events: Iterator[Event], rate: float | None, size: int) -> dict[str, Any]:
     faults: Counter[str | None] = Counter()
-    async with Link(config.nats) as link:
-        stream = await stream_info(link, config.nats.stream)
+    async with Connection(config.nats) as connection:
+        stream = await stream_info(connection, config.nats.stream)
         if not any(subjects.matches(pattern, subject) for pattern in stream.subjects or [">"]):
             raise CustodyError(
                 f"The stream {stream.name} does not keep {subject}. Add {SUBJECT_ROOT}.> to its subjects."
             )
         if config.artifacts:
-            await Bucket(link, config.artifacts.bucket).require()
+            await Bucket(connection, config.artifacts.bucket).require()
         started, highest, dropped = time.monotonic(), stream.last, 0
         most = min(_ROUND_EVENTS, 1 + _ROUND_BYTES // (size + 1024))
         while True:
@@ -44,7 +44,9 @@ async def send(config: Config, subject: str, events: Iterator[Event], rate: floa
                 await asyncio.sleep(started + faults.total() / rate - time.monotonic())
             if config.artifacts:
                 objects = (event.artifact for event in some if event.artifact)
-                await publish(link, (part for each in objects for part in small_object(config.artifacts.bucket, *each)))
-            for sequence in await publish(link, (event.message for event in some)):
+                await publish(
+                    connection, (part for each in objects for part in small_object(config.artifacts.bucket, *each))
+                )
+            for sequence in await publish(connection, (event.message for event in some)):
                 dropped, highest = dropped + (sequence <= highest), max(highest, sequence)
             faults.update(event.fault for event in some)

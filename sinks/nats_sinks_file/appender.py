@@ -7,8 +7,8 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from nats_sinks.durable import open_private, sync_directory, write_all
-from nats_sinks.record import Tombstone, decode_entry
+from nats_sinks.common.durable import open_private, sync_directory, write_all
+from nats_sinks.records.record import Tombstone, decode_entry
 from nats_sinks_file.options import FileOptions
 from nats_sinks_file.segments import MAX_LINE_BYTES, Segment, read_line, segment_at
 

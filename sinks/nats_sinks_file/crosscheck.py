@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from nats_sinks.record import Entry
+from nats_sinks.records.record import Entry
 from nats_sinks.store.contract import Batch, CrossCheck
 from nats_sinks_file import index
 from nats_sinks_file.index import BLOCK, RUN, RUN_BLOCKS, Index, Progress

@@ -16,8 +16,8 @@ from zlib import crc32
 
 import msgspec
 
-from nats_sinks.packed import KEY_SEPARATOR, Packed, lookup_keys
-from nats_sinks.record import Delivered, Entry, Notice, Record
+from nats_sinks.records.packed import KEY_SEPARATOR, Packed, lookup_keys
+from nats_sinks.records.record import Delivered, Entry, Notice, Record
 from nats_sinks_file.segments import LogFiles
 
 BLOCK = 256

@@ -12,11 +12,11 @@ from zlib import crc32
 
 from msgspec.structs import replace
 
-from nats_sinks.durable import open_private
+from nats_sinks.common.durable import open_private
+from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit, decode_commit
-from nats_sinks.packed import Packed
-from nats_sinks.record import Entry, Record, count_statuses, decode_entry
-from nats_sinks.strictjson import encode
+from nats_sinks.records.packed import Packed
+from nats_sinks.records.record import Entry, Record, count_statuses, decode_entry
 from nats_sinks_file import index
 from nats_sinks_file.index import BLOCK, BUCKETS, RUN, RUN_BLOCKS, Index, Progress
 from nats_sinks_file.segments import LogFiles

@@ -10,7 +10,7 @@ import os
 import time
 from pathlib import Path
 
-from nats_sinks.durable import open_private
+from nats_sinks.common.durable import open_private
 from nats_sinks.errors import StoreUnavailable
 
 _WAIT_SECONDS = 60
@@ -49,7 +49,7 @@ class Lock:
         os.close(self._descriptor)
 
 
-class Turn:
+class WriterLock:
     """The right to write, from creation until `close`."""
 
     def __init__(self, directory: Path) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
-from nats_sinks.durable import PARTIAL_SUFFIX, make_directory, replace_file, sync_directory, write_all
+from nats_sinks.common.durable import PARTIAL_SUFFIX, make_directory, replace_file, sync_directory, write_all
 from nats_sinks.ledger.commit import Commit
 from nats_sinks_file.segments import LogFiles, Segment, commits_backwards
 

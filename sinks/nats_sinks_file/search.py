@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from nats_sinks.ranges import merge
-from nats_sinks.record import Entry, Notice, Record, Tombstone, count_statuses, decode_entry
-from nats_sinks.strictjson import encode
+from nats_sinks.common.ranges import merge
+from nats_sinks.common.strictjson import encode
+from nats_sinks.records.record import Entry, Notice, Record, Tombstone, count_statuses, decode_entry
 from nats_sinks_file.index import BLOCK, SEQUENCE_GROUP, Index, Progress, delivery_key, index_path
 from nats_sinks_file.indexer import Indexer, matches_log
 from nats_sinks_file.segments import LogFiles

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
 from nats_sinks.ledger.commit import Commit, decode_commit
-from nats_sinks.record import Entry, decode_entry
+from nats_sinks.records.record import Entry, decode_entry
 from nats_sinks.store.chain import LOG_ID_PATTERN
 from nats_sinks.store.contract import Batch
 

@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Self
 
-from nats_sinks import ranges
+from nats_sinks.common import ranges
+from nats_sinks.common.durable import make_directory
 from nats_sinks.config.model import Config
-from nats_sinks.durable import make_directory
 from nats_sinks.errors import ConfigError, StoreInUse, StoreUnavailable
 from nats_sinks.ledger.commit import Commit
-from nats_sinks.packed import Packed
-from nats_sinks.record import MARK_FIELDS, Entry, Notice, Record, Ref
+from nats_sinks.records.packed import Packed
+from nats_sinks.records.record import MARK_FIELDS, Entry, Notice, Record, Ref
 from nats_sinks.store import continuity
 from nats_sinks.store.contract import Batch, CrossCheck, Erasure, Outcome, Store
 from nats_sinks.store.state import State

@@ -7,19 +7,19 @@ from contextlib import ExitStack, contextmanager, suppress
 from operator import lt
 from typing import TypeVar
 
+from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.ledger.note import Checkpoint
-from nats_sinks.packed import Packed
-from nats_sinks.record import DeliveryId, Notice, Record, Ref, Tombstone, delivery_id
+from nats_sinks.records.packed import Packed
+from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, Tombstone, delivery_id
 from nats_sinks.store import continuity
 from nats_sinks.store.chain import Chain, new_log_id
 from nats_sinks.store.contract import Erasure, Outcome, Store
 from nats_sinks.store.verdicts import Claim, outcome_of, settle
-from nats_sinks.strictjson import encode
 from nats_sinks_file import eraser, recovery, search
 from nats_sinks_file.appender import Appender
 from nats_sinks_file.indexer import Indexer, is_passing, remove_index
-from nats_sinks_file.locks import Turn
+from nats_sinks_file.locks import WriterLock
 from nats_sinks_file.options import FileOptions
 from nats_sinks_file.segments import LogFiles
 
@@ -37,7 +37,7 @@ class Writer:
         """What recovery did, for the operator."""
         self.indexes: dict[str, Indexer] = {}
         with ExitStack() as self._resources:
-            self.turn = Turn(self._directory)
+            self.turn = WriterLock(self._directory)
             self._resources.callback(self.turn.close)
             recovery.remove_partial_files(self._directory)
             eraser.finish_after_crash(self._directory)

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from nats_sinks.ledger.commit import decode_commit
-from nats_sinks.record import Entry, Notice, Record
+from nats_sinks.records.record import Entry, Notice, Record
 from nats_sinks.store.contract import Batch, CrossCheck
 from nats_sinks_sql.reader import RowBatch
 from nats_sinks_sql.rows import commit_row, event_row, key_rows

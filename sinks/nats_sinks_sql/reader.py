@@ -9,10 +9,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
 
-from nats_sinks import ranges
+from nats_sinks.common import ranges
 from nats_sinks.errors import CustodyError
 from nats_sinks.ledger.commit import Commit, decode_commit
-from nats_sinks.record import DeliveryId, Notice, Record, Ref, decode_entry
+from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, decode_entry
 from nats_sinks.store.chain import LOG_ID_PATTERN
 from nats_sinks.store.contract import Batch, Outcome
 from nats_sinks.store.verdicts import Claim

@@ -4,10 +4,10 @@ from hashlib import sha256
 from typing import Any
 
 from nats_sinks.admission.lineage import ID_FIELDS
+from nats_sinks.common.strictjson import encode
+from nats_sinks.common.text import printable
 from nats_sinks.ledger.commit import Commit
-from nats_sinks.record import NULL, Notice, Record, Tombstone
-from nats_sinks.strictjson import encode
-from nats_sinks.text import printable
+from nats_sinks.records.record import NULL, Notice, Record, Tombstone
 from nats_sinks_sql.schema import EVENT_WIDTH, TEXT_BYTES, Row
 
 REFUSED = "store_refused"

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar
 
+from nats_sinks.common.ranges import Range
 from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks.ledger.commit import Commit
-from nats_sinks.ranges import Range
-from nats_sinks.record import Notice, Record, Ref
+from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store import continuity
 from nats_sinks.store.contract import Batch, CrossCheck, Erasure, Outcome, Store
 from nats_sinks.store.state import State

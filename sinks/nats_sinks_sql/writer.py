@@ -6,13 +6,13 @@ from contextlib import suppress
 
 from msgspec.structs import replace
 
+from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import StoreUnavailable
-from nats_sinks.record import DeliveryId, Notice, Record, Ref
+from nats_sinks.records.record import DeliveryId, Notice, Record, Ref
 from nats_sinks.store import continuity
 from nats_sinks.store.chain import Chain, new_log_id
 from nats_sinks.store.contract import Erasure, Outcome, Store
 from nats_sinks.store.verdicts import Claim, outcome_of, settle
-from nats_sinks.strictjson import encode
 from nats_sinks_sql.ddl import FORMAT
 from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused, Session
 from nats_sinks_sql.reader import Reader, is_log_id

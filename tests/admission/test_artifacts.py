@@ -12,7 +12,7 @@ from nats.js.api import ObjectMeta, ObjectMetaOptions
 from nats_sinks.config.protection import ArtifactsConfig
 from nats_sinks.daemon.artifacts import Fetcher
 from nats_sinks.jetstream.objects import ObjectInfo
-from nats_sinks.record import Artifact
+from nats_sinks.records.record import Artifact
 from nats_sinks.store.artifact_files import Download
 from tests.admission.helpers import add_profile, deliver_again, files_of, found, key, letters, refusal, verdicts
 from tests.support.site import message, numbered, wait_for

@@ -10,13 +10,13 @@ from msgspec.structs import replace
 
 from nats_sinks.admission import encryption
 from nats_sinks.admission.admit import Admission
+from nats_sinks.common.strictjson import encode
 from nats_sinks.config.load import config_from
-from nats_sinks.envelope import Delivery
 from nats_sinks.errors import ConfigError, IntegrityError
-from nats_sinks.payload import wrapper
-from nats_sinks.record import decode_entry
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.payload import wrapper
+from nats_sinks.records.record import decode_entry
 from nats_sinks.store.digest_key import digest_key_for_writing
-from nats_sinks.strictjson import encode
 from tests.admission.helpers import (
     SECRET,
     add_order_profile,

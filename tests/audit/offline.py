@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from nats_sinks.admission.admit import Admission
 from nats_sinks.audit.verify import verify
-from nats_sinks.envelope import Delivery
+from nats_sinks.records.envelope import Delivery
 from nats_sinks.store.plugins import open_store
 from tests.support.site import Site, message
 

@@ -3,7 +3,7 @@
 import asyncio
 
 from nats_sinks.config.transport import NatsConfig
-from nats_sinks.jetstream.link import Link
+from nats_sinks.jetstream.connection import Connection
 from tests.support.proxy import Proxy
 
 NO_LEADER = b'{"error":{"code":503,"err_code":10008,"description":"JetStream system temporarily unavailable"}}'
@@ -16,7 +16,7 @@ def test_a_request_waits_out_an_election(server):
         await request.respond(answers.pop(0))
 
     async def ask():
-        async with Link(NatsConfig(url=server.url, stream="S", consumer="c", domain="electing")) as link:
+        async with Connection(NatsConfig(url=server.url, stream="S", consumer="c", domain="electing")) as link:
             await link.client.subscribe("$JS.electing.API.INFO", cb=answer)
             return await link.api("INFO")
 
@@ -25,7 +25,7 @@ def test_a_request_waits_out_an_election(server):
 
 def test_a_node_that_hangs_up_does_not_hide_the_others(server):
     async def connect(urls):
-        async with Link(NatsConfig(urls=urls, stream="S", consumer="c")) as link:
+        async with Connection(NatsConfig(urls=urls, stream="S", consumer="c")) as link:
             return link.address
 
     with Proxy(server.port) as down:

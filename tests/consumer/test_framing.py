@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nats_sinks.envelope import Delivery
 from nats_sinks.jetstream.framing import Framer, Status
+from nats_sinks.records.envelope import Delivery
 
 LOOKALIKES = [b"\r\n", b"PING\r\n", b"MSG a p0 $JS.ACK.S.C.1.1.1.1.0 0\r\n\r\n", b"NATS/1.0 404\r\n\r\n"]
 contents = st.lists(st.binary(max_size=20) | st.sampled_from(LOOKALIKES), max_size=3).map(b"".join)

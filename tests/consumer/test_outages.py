@@ -12,7 +12,7 @@ import pytest
 from nats_sinks.daemon.runner import Runner
 from nats_sinks.errors import CustodyError, NatsUnavailable
 from nats_sinks.jetstream import pulls
-from nats_sinks.jetstream.link import Link
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.publisher import publish
 from tests.consumer.helpers import GatedStore, add_consumer, assert_holds_exactly, gaps, recreate_stream, running
 from tests.support.site import numbered, wait_for
@@ -94,11 +94,11 @@ def test_pulling_goes_on_after_a_silent_network(site, proxy):
 
 
 def test_a_request_ends_with_its_connection(site, proxy, monkeypatch):
-    monkeypatch.setattr("nats_sinks.jetstream.link.REQUEST_SECONDS", 600)
+    monkeypatch.setattr("nats_sinks.jetstream.connection.REQUEST_SECONDS", 600)
     proxy.drop_reply_after(b"STREAM.INFO")
 
     async def main():
-        async with Link(site.config.nats) as link, asyncio.timeout(30):
+        async with Connection(site.config.nats) as link, asyncio.timeout(30):
             await link.api("STREAM.INFO.EVENTS")
 
     with pytest.raises(NatsUnavailable):
@@ -111,7 +111,7 @@ def test_a_dead_reader_is_noticed(site):
         task = asyncio.create_task(runner.run())
         await asyncio.to_thread(wait_for, site.segments)
         runner._link.client._reading_task.cancel()
-        async with Link(site.config.nats) as link:
+        async with Connection(site.config.nats) as link:
             await publish(link, numbered(5))
         await asyncio.to_thread(site.wait_until_acked)
         runner.stop()

@@ -5,9 +5,9 @@ from collections import Counter
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nats_sinks import ranges
-from nats_sinks.audit.accounting import Live, account
-from nats_sinks.audit.lives import SequenceMap
+from nats_sinks.audit.accounting import StreamSnapshot, account
+from nats_sinks.audit.generations import SequenceMap
+from nats_sinks.common import ranges
 
 ABSENCES = ("pending", "passed_over", "filtered_out", "missing", "unknown")
 
@@ -43,8 +43,8 @@ def test_each_sequence_is_in_the_one_class_that_the_model_gives(data, base, size
         sequences.add(data.draw(st.sampled_from("abc")), n, n)
     first = min(held, default=numbers[-1] + 1)
     deleted = ranges.from_numbers(n for n in numbers if n > first and n not in held)
-    live = Live(first, numbers[-1], first if held else None, deleted, done, backlog)
-    result = account(sequences.lives(sources), [], live)
+    live = StreamSnapshot(first, numbers[-1], first if held else None, deleted, done, backlog)
+    result = account(sequences.generations(sources), [], live)
 
     assert {name: result[name] for name in ABSENCES} == {name: model[name] for name in ABSENCES}
     assert len(stored) + sum(result[name] for name in ABSENCES) == numbers[-1]
@@ -62,4 +62,4 @@ def test_lives_stay_apart_whichever_worker_stored_which_message(rest):
             if log:
                 sequences.add(log, n, 100 * number + n)
     expected = [ranges.from_numbers(n for n, log in enumerate(life, 1) if log) for life in lives]
-    assert [life.present() for life in sequences.lives(sources)] == expected
+    assert [life.present() for life in sequences.generations(sources)] == expected

@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nats_sinks import ranges
 from nats_sinks.audit.series import Producers
-from nats_sinks.record import Series
+from nats_sinks.common import ranges
+from nats_sinks.records.record import Series
 from tests.consumer.helpers import bad
 from tests.coverage.events import ENCRYPTION, reading, segment
 from tests.support.site import message

@@ -2,7 +2,7 @@ import pytest
 from msgspec.structs import replace
 
 from nats_sinks import Outcome, Record, Sink, SinkOptions, open_store, read_records
-from nats_sinks.record import delivery_id
+from nats_sinks.records.record import delivery_id
 from nats_sinks.testing.contract import SinkContract
 
 

@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from nats_sinks.admission.admit import Admission
 from nats_sinks.cli.main import main
-from nats_sinks.envelope import Delivery
+from nats_sinks.records.envelope import Delivery
 from nats_sinks.store.plugins import open_store
 from tests.audit.offline import EPOCH_NS
 from tests.support.stores import SqlSite

@@ -9,7 +9,7 @@ from nats_sinks.audit.logs import LogReader
 from nats_sinks.audit.receipts import receipt_for
 from nats_sinks.errors import CustodyError
 from nats_sinks.ledger.tree import leaf_hashes
-from nats_sinks.record import Ref, Tombstone, decode_entry, delivery_id
+from nats_sinks.records.record import Ref, Tombstone, decode_entry, delivery_id
 from nats_sinks.store.contract import Erasure
 from nats_sinks.store.plugins import open_store
 from nats_sinks.store.state import State

@@ -7,8 +7,8 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit
-from nats_sinks.strictjson import encode
 from nats_sinks_file.segments import LogFiles, segment_at
 from tests.audit.offline import OfflineSite
 from tests.support.site import message

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from nats_sinks.errors import StoreInUse, StoreUnavailable
-from nats_sinks.record import Notice
+from nats_sinks.records.record import Notice
 from nats_sinks.store.plugins import open_store
 from tests.audit.offline import tracked
 from tests.support.site import numbered

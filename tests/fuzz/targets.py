@@ -11,17 +11,17 @@ import msgspec
 
 from nats_sinks.admission.admit import Admission
 from nats_sinks.audit.bundle import Bundle, Growth, Inclusion, check_bundle, parse_bundle
+from nats_sinks.common.strictjson import encode
+from nats_sinks.common.times import format_time, parse_duration, parse_time
 from nats_sinks.config.load import config_from
-from nats_sinks.envelope import Delivery
 from nats_sinks.jetstream.framing import Framer
 from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.ledger.note import Checkpoint, Signer, Verifier, verify_note
 from nats_sinks.ledger.proofs import Proof
 from nats_sinks.ledger.tree import Tree, leaf_hashes
-from nats_sinks.packed import pack, stamped
-from nats_sinks.record import Notice, Record, Ref, Tombstone, decode_entry
-from nats_sinks.strictjson import encode
-from nats_sinks.times import format_time, parse_duration, parse_time
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.packed import pack, stamped
+from nats_sinks.records.record import Notice, Record, Ref, Tombstone, decode_entry
 from nats_sinks_file.recovery import read_tail
 from nats_sinks_file.segments import COMMIT_PREFIX, LogFiles, segment_at
 from tests.support.admit import MINIMAL

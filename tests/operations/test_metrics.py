@@ -2,11 +2,11 @@ import time
 
 from prometheus_client import generate_latest
 
+from nats_sinks.common.times import format_time
 from nats_sinks.config.model import MetricsConfig
 from nats_sinks.daemon.health import Health
 from nats_sinks.daemon.metrics import Metrics
 from nats_sinks.store.contract import Outcome
-from nats_sinks.times import format_time
 from tests.operations.helpers import get, run, samples, scrape
 from tests.support.site import message, numbered, wait_for
 

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from nats_sinks.audit import erasure
 from nats_sinks.audit.verify import verify
 from nats_sinks.errors import StoreUnavailable
-from nats_sinks.packed import pack
-from nats_sinks.record import Notice, Record, decode_entry
+from nats_sinks.records.packed import pack
+from nats_sinks.records.record import Notice, Record, decode_entry
 from nats_sinks.store.plugins import open_store
 from tests.audit.offline import OfflineSite, tracked
 from tests.power_loss.disk import Killed, restore

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 
 from nats_sinks.admission.admit import Admission
 from nats_sinks.config.load import config_from
-from nats_sinks.envelope import Delivery
-from nats_sinks.record import Record
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.record import Record
 from tests.profiles.helpers import EXAMPLES, FILES, GONE, as_message, changed
 from tests.support.admit import MINIMAL
 from tests.support.site import message

@@ -6,12 +6,12 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 
 from nats_sinks.admission.admit import Admission
+from nats_sinks.common.strictjson import decode_objects, deeper_than, encode
 from nats_sinks.config.load import config_from
-from nats_sinks.envelope import Delivery
-from nats_sinks.packed import pack, stamped
-from nats_sinks.payload import MAX_JSON_LEVELS
-from nats_sinks.record import decode_entry
-from nats_sinks.strictjson import decode_objects, deeper_than, encode
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.packed import pack, stamped
+from nats_sinks.records.payload import MAX_JSON_LEVELS
+from nats_sinks.records.record import decode_entry
 
 CONFIG = config_from({"nats": {"stream": "S", "consumer": "c"}, "sink": {"type": "file", "directory": "x"}})
 ADMISSION = Admission(CONFIG)

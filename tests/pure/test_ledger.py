@@ -4,10 +4,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.ledger.note import Checkpoint, Signer, UnknownKey, Verifier, verify_note
 from nats_sinks.ledger.tree import Tree, leaf_hashes
-from nats_sinks.strictjson import encode
 from tests.support.site import shared_data
 
 SIGNER = Signer("test", bytes(range(32)))

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nats_sinks import ranges, subjects
-from nats_sinks.text import printable
-from nats_sinks.times import format_time, parse_duration, parse_time
+from nats_sinks.common import ranges, subjects
+from nats_sinks.common.text import printable
+from nats_sinks.common.times import format_time, parse_duration, parse_time
 
 PATTERNS = st.builds(
     lambda tokens, last: ".".join([*tokens, last]),

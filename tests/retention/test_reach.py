@@ -5,10 +5,10 @@ import time
 from zlib import crc32
 
 from nats_sinks.audit.verify import verify
-from nats_sinks.record import Artifact, Ref
+from nats_sinks.common.strictjson import encode
+from nats_sinks.records.record import Artifact, Ref
 from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.plugins import open_store
-from nats_sinks.strictjson import encode
 from tests.admission.helpers import deliver_again
 from tests.audit.offline import EPOCH_NS, tracked
 from tests.evidence.helpers import WITHOUT_ORACLE, admitted, ask, invoke, run, save, write

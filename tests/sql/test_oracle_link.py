@@ -5,7 +5,7 @@ from pathlib import Path
 from cryptography.hazmat.primitives import serialization
 
 from nats_sinks.admission.admit import Admission
-from nats_sinks.envelope import Delivery
+from nats_sinks.records.envelope import Delivery
 from nats_sinks.store.plugins import open_store
 from tests.consumer.credentials import self_signed
 from tests.support.oracle_rig import Mirror

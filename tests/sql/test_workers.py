@@ -5,7 +5,7 @@ import random
 from msgspec.structs import replace
 
 from nats_sinks.admission.admit import Admission
-from nats_sinks.envelope import Delivery
+from nats_sinks.records.envelope import Delivery
 from nats_sinks.store.plugins import open_store
 from tests.support.site import message, numbered, wait_for
 

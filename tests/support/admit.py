@@ -3,9 +3,9 @@
 import json
 
 from nats_sinks.admission.admit import Admission
+from nats_sinks.common.strictjson import encode
 from nats_sinks.config.load import config_from
-from nats_sinks.envelope import Delivery
-from nats_sinks.strictjson import encode
+from nats_sinks.records.envelope import Delivery
 
 MINIMAL = {"nats": {"stream": "EVENTS", "consumer": "custody"}, "sink": {"type": "file", "directory": "store"}}
 

@@ -13,7 +13,7 @@ import pytest
 
 from nats_sinks.config.load import load_config
 from nats_sinks.config.transport import NatsConfig
-from nats_sinks.jetstream.link import Link
+from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.publisher import Message, header_block, publish
 
 COMMAND = [sys.executable, "-m", "nats_sinks"]
@@ -119,7 +119,9 @@ class Site:
 
     def connected(self, work):
         async def main():
-            async with Link(NatsConfig(url=self.server.url, stream="test", consumer="test", **self.login)) as link:
+            async with Connection(
+                NatsConfig(url=self.server.url, stream="test", consumer="test", **self.login)
+            ) as link:
                 return await work(link)
 
         return asyncio.run(main())

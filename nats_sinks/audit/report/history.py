@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from math import ceil, log2
 
 from nats_sinks.audit.selection import created_at_ns
-from nats_sinks.record import Record, Tombstone
+from nats_sinks.records.record import Record, Tombstone
 
 MAX_PERIODS = 96
 _MINUTE, _HOUR, _DAY = 60, 3600, 86_400

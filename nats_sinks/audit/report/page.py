@@ -7,11 +7,12 @@ from importlib.resources import files
 import jinja2
 from markupsafe import Markup
 
-from nats_sinks import __version__, ranges
+from nats_sinks import __version__
 from nats_sinks.audit.report import charts, wording
 from nats_sinks.audit.report.facts import Facts
 from nats_sinks.audit.report.verdicts import verdicts
-from nats_sinks.text import printable
+from nats_sinks.common import ranges
+from nats_sinks.common.text import printable
 
 MAX_ROWS = 50
 _MAX_TEXT = 500

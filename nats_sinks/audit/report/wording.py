@@ -1,6 +1,6 @@
 """Numbers, times and lengths of time as a lay reader expects them."""
 
-from nats_sinks.times import format_time
+from nats_sinks.common.times import format_time
 
 _UNITS = (("year", 364 * 86_400), ("day", 86_400), ("hour", 3600), ("minute", 60), ("second", 1))
 

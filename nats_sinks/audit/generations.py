@@ -1,4 +1,4 @@
-"""Which sequences of a stream are in some log, for each life of the stream: recreating it repeats sequences.
+"""Which sequences of a stream are in some log, for each generation of the stream: recreating it repeats sequences.
 
 Sequences are kept as bits, so that several workers' interleaved logs take an eighth of a byte a message.
 """
@@ -9,8 +9,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from nats_sinks import ranges
-from nats_sinks.ranges import Range
+from nats_sinks.common import ranges
+from nats_sinks.common.ranges import Range
 
 _SPAN = 2**16
 
@@ -29,12 +29,12 @@ class _Piece:
 
 
 @dataclass
-class Life:
+class StreamGeneration:
     last: int = 0
     first_ns: int = 0
     last_ns: int = 0
     sources: list[dict[str, Any]] = field(default_factory=list)
-    """The `source` notices of this life."""
+    """The `source` notices of this generation."""
     _bits: dict[int, int] = field(default_factory=dict)
 
     def present(self) -> list[Range]:
@@ -66,7 +66,7 @@ class Life:
 
 class SequenceMap:
     def __init__(self, sources: Iterable[dict[str, Any]] = ()) -> None:
-        # A life may begin at each of these, while one worker's sequences happen to go on rising.
+        # A generation may begin at each of these, while one worker's sequences happen to go on rising.
         self._starts_ns = sorted({source["stream_first_at_ns"] for source in sources})
         self._pieces: list[_Piece] = []
         self._open: dict[tuple[str, int], tuple[_Piece, list[int]]] = {}
@@ -87,15 +87,15 @@ class SequenceMap:
                 piece.bits |= (1 << last - first + 1) - 1 << first - piece.first
             self._pieces.append(piece)
 
-    def lives(self, sources: Iterable[dict[str, Any]]) -> list[Life]:
+    def generations(self, sources: Iterable[dict[str, Any]]) -> list[StreamGeneration]:
         for key in list(self._open):
             self._close(key)
-        lives = [Life()]
+        generations = [StreamGeneration()]
         for piece in sorted([*_as_pieces(sources), *self._pieces], key=lambda piece: piece.first_ns):
-            if not lives[-1]._take(piece):
-                lives.append(Life(first_ns=piece.first_ns))
-                lives[-1]._take(piece)
-        return lives
+            if not generations[-1]._take(piece):
+                generations.append(StreamGeneration(first_ns=piece.first_ns))
+                generations[-1]._take(piece)
+        return generations
 
 
 def _as_pieces(sources: Iterable[dict[str, Any]]) -> Iterator[_Piece]:

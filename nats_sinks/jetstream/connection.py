@@ -12,13 +12,13 @@ from typing import Any, Self
 import nats.errors
 from nats.aio.client import Client
 
+from nats_sinks.common.strictjson import NOT_JSON, decode, encode
 from nats_sinks.config.base import redact_url
 from nats_sinks.config.transport import NatsConfig
 from nats_sinks.errors import CustodyError, NatsUnavailable
 from nats_sinks.jetstream import tap
 from nats_sinks.jetstream.framing import Framer, Frames
 from nats_sinks.jetstream.login import login_options
-from nats_sinks.strictjson import NOT_JSON, decode, encode
 
 REQUEST_SECONDS = 5.0
 _RECONNECT_SECONDS = 0.5
@@ -43,7 +43,7 @@ class _NoLeader(NatsUnavailable):
     """JetStream is there, and did nothing because an election is under way."""
 
 
-class Link:
+class Connection:
     client: Client
 
     def __init__(self, config: NatsConfig, *, reads_content: bool = False) -> None:

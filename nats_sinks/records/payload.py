@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from msgspec import Raw
 
-from nats_sinks.strictjson import NOT_JSON, decode, deeper_than, encode
+from nats_sinks.common.strictjson import NOT_JSON, decode, deeper_than, encode
 
 Format = Literal["json", "text", "bytes", "encrypted", "excluded"]
 Layout = tuple[str, str, str]

@@ -8,9 +8,9 @@ from collections.abc import Iterable, Sequence
 
 from msgspec import Struct
 
-from nats_sinks.envelope import Delivery
-from nats_sinks.record import Record
-from nats_sinks.strictjson import encode
+from nats_sinks.common.strictjson import encode
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.records.record import Record
 
 KEY_SEPARATOR = "\0"
 

@@ -10,9 +10,9 @@ from typing import Any, Literal, Protocol
 import msgspec
 from msgspec import Raw, Struct
 
-from nats_sinks.envelope import Delivery, NatsEnvelope
-from nats_sinks.payload import Format, Layout, decode_body
-from nats_sinks.strictjson import NOT_JSON, encode
+from nats_sinks.common.strictjson import NOT_JSON, encode
+from nats_sinks.records.envelope import Delivery, NatsEnvelope
+from nats_sinks.records.payload import Format, Layout, decode_body
 
 NULL = Raw(b"null")
 ANY_REPLAY = "any replay"

@@ -2,9 +2,9 @@
 
 import logging
 
-from nats_sinks.strictjson import encode
-from nats_sinks.text import printable
-from nats_sinks.times import format_time
+from nats_sinks.common.strictjson import encode
+from nats_sinks.common.text import printable
+from nats_sinks.common.times import format_time
 
 
 class _Formatter(logging.Formatter):
