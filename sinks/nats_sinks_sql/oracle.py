@@ -1,4 +1,9 @@
-"""The Oracle dialect, on python-oracledb in thin mode. The SQL is for 19c and later."""
+"""The Oracle dialect, on python-oracledb in thin mode. The SQL is for 19c and later.
+
+Oracle commits an open transaction at a clean logoff, and rolls it back when the socket just closes. The driver rolls
+back before it logs off only if it knows of a transaction, and after a call that timed out it does not. So every
+connection is made unable to log off, and `_close` lifts that once a rollback has succeeded.
+"""
 
 import re
 import threading
@@ -28,6 +33,7 @@ _REFUSED_LOGIN = {"ORA-01017", "ORA-28000", "ORA-28001"}
 _EXISTS = {"ORA-00955", "ORA-01408"}
 _NO_PRIVILEGE = "ORA-01031"
 _FIRST_LOGIN_PAUSE_SECONDS = 60
+_CLOSE_TIMEOUT_MS = 1000  # On a stalled link, closing would wait out the whole deadline again.
 
 _OWNER = "COALESCE(?, SYS_CONTEXT('USERENV', 'CURRENT_SCHEMA'))"
 _COLUMNS = (
@@ -91,6 +97,7 @@ class OracleDialect(Dialect):
             "wallet_password": options.secret("wallet_password"),
             "tcp_connect_timeout": options.timeout_seconds,
             "expire_time": 1,
+            "round_trip_callback": _refuse_logoff,
         }
         try:
             db = _within(options.timeout_seconds, lambda: oracledb.connect(options.dsn, **settings))
@@ -137,7 +144,34 @@ def _within(seconds: float, connect: Callable[[], oracledb.Connection]) -> oracl
             future.set_exception(error)
 
     threading.Thread(target=attempt, daemon=True).start()
-    return future.result(seconds)
+    try:
+        return future.result(seconds)
+    except BaseException:
+        future.add_done_callback(_close_abandoned)
+        raise
+
+
+def _close_abandoned(login: Future[oracledb.Connection]) -> None:
+    if login.exception() is None:
+        _close(login.result())
+
+
+def _refuse_logoff(round_trip: str) -> None:
+    """Make the driver close the socket without a logoff, also at garbage collection and at interpreter exit."""
+    if round_trip == "logoff":
+        raise ConnectionAbortedError("a logoff could commit an open transaction")
+
+
+def _close(db: oracledb.Connection) -> None:
+    """Roll back and log off. If the rollback fails, drop the socket instead."""
+    with suppress(oracledb.Error, OSError):
+        db.call_timeout = min(db.call_timeout or _CLOSE_TIMEOUT_MS, _CLOSE_TIMEOUT_MS)
+        try:
+            db.rollback()
+            db.round_trip_callback = None
+        except (oracledb.Error, OSError):
+            db.call_timeout = 1  # The driver may try its own rollback. It drops a socket that stays silent.
+        db.close()
 
 
 def _lobs_as_bytes(cursor: oracledb.Cursor, column: Any) -> Any:
@@ -171,10 +205,14 @@ class OracleSession(Session):
         self._db.outputtypehandler = _lobs_as_bytes
         self._leases: oracledb.Connection | None = None
         self._commit_waits = False
-        with self._call() as cursor:  # Paging needs ORDER BY and `>` to agree.
-            cursor.execute("ALTER SESSION SET NLS_SORT = BINARY NLS_COMP = BINARY")
-        if writing:
-            self._prepare_for_writing()
+        try:
+            with self._call() as cursor:  # Paging needs ORDER BY and `>` to agree.
+                cursor.execute("ALTER SESSION SET NLS_SORT = BINARY NLS_COMP = BINARY")
+            if writing:
+                self._prepare_for_writing()
+        except BaseException:
+            self.close()
+            raise
 
     def _prepare_for_writing(self) -> None:
         if (found := self.select(_CHARACTER_SET)[0][0]) != "AL32UTF8":
@@ -224,11 +262,19 @@ class OracleSession(Session):
         self.modify(*((statement(table), table.columns, rows) for table, rows in loads))
 
     def modify(self, *steps: tuple[str, Sequence[Column], Sequence[Row]]) -> None:
-        needed = [step for step in steps if step[2]]
+        try:
+            self._run_and_commit([step for step in steps if step[2]])
+        except (Conflict, RowRefused):
+            raise  # Rolled back already.
+        except BaseException:
+            self.close()  # The next commit or DDL on this connection would commit half of these steps.
+            raise
+
+    def _run_and_commit(self, steps: Sequence[tuple[str, Sequence[Column], Sequence[Row]]]) -> None:
         with self._call() as cursor:
-            for number, (sql, columns, rows) in enumerate(needed, 1):
+            for number, (sql, columns, rows) in enumerate(steps, 1):
                 # The commit rides on the last statement, which saves a round trip.
-                self._db.autocommit = self._commit_waits and number == len(needed)
+                self._db.autocommit = self._commit_waits and number == len(steps)
                 try:
                     cursor.setinputsizes(*map(_bind_type, columns))
                     cursor.executemany(self._dialect.with_binds(sql), _for_binding(columns, rows))
@@ -266,9 +312,7 @@ class OracleSession(Session):
 
     def close(self) -> None:
         for db in filter(None, (self._db, self._leases)):
-            with suppress(oracledb.Error, OSError):
-                db.call_timeout = min(db.call_timeout, 1000)  # On a stalled link, logging off would wait again.
-                db.close()
+            _close(db)
 
 
 @contextmanager
