@@ -2,7 +2,7 @@
 
 from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks_sql.dialect import Dialect, Session, Shape
-from nats_sinks_sql.schema import Table
+from nats_sinks_sql.schema import Column, Table
 
 FORMAT = "nats_sinks.sql.v1"
 """The version of the layout. It is a row of the logs table."""
@@ -11,15 +11,21 @@ FORMAT = "nats_sinks.sql.v1"
 def create_statements(dialect: Dialect) -> list[str]:
     statements = []
     for table in dialect.schema:
-        parts = [f"{c.name} {dialect.column_type(c)}{' NOT NULL' * c.required}" for c in table.columns]
+        parts = [_column_definition(dialect, column) for column in table.columns]
         parts += [
             f"CONSTRAINT {dialect.schema.index_name(index)} PRIMARY KEY ({', '.join(index.columns)})"
             for index in table.indexes
             if index.purpose == "primary"
         ]
         statements.append(dialect.create_table(table, "(\n  " + ",\n  ".join(parts) + "\n)"))
+        statements += dialect.table_settings(table)
         statements += [dialect.create_index(table, index) for index in table.indexes if index.purpose != "primary"]
     return statements
+
+
+def _column_definition(dialect: Dialect, column: Column) -> str:
+    definition = f"{column.name} {dialect.column_type(column)}"
+    return f"{definition} NOT NULL" if column.required else definition
 
 
 def script(dialect: Dialect, writer: str, auditor: str, retention: str) -> str:
@@ -39,7 +45,8 @@ def script(dialect: Dialect, writer: str, auditor: str, retention: str) -> str:
 
 def _column_difference(dialect: Dialect, table: Table, shape: Shape) -> str | None:
     if lacking := [column.name for column in table.columns if column.name not in shape.columns]:
-        return f"lacks the column{'s' * (len(lacking) > 1)} {', '.join(lacking)}"
+        noun = "column" if len(lacking) == 1 else "columns"
+        return f"lacks the {noun} {', '.join(lacking)}"
     for column in table.columns:
         if (found := shape.columns[column.name]) != (wanted := dialect.column_type(column)):
             return f"has {column.name} as {found}, not {wanted}"

@@ -56,6 +56,13 @@ class Session(ABC):
         """Lock a row of the logs table until this session ends, however it ends."""
 
     @abstractmethod
+    def traces_of_erasure(self) -> list[str]:
+        """Clear the optimizer's statistics of erased values. Call it on a writing session, after the erasure commits.
+
+        Returns a sentence for each trace that this user could not clear. It ends with the SQL for the table's owner.
+        """
+
+    @abstractmethod
     def close(self) -> None: ...
 
 
@@ -85,6 +92,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def create_index(self, table: Table, index: Index) -> str: ...
+
+    def table_settings(self, table: Table) -> list[str]:
+        """Statements that follow CREATE TABLE."""
+        return []
 
     def overdue(self, started: float) -> StoreUnavailable | None:
         """For a call that failed. Drivers report a deadline as a connection that the server closed."""

@@ -45,6 +45,10 @@ _INDEXES = (
     f"ON c.INDEX_OWNER = i.OWNER AND c.INDEX_NAME = i.INDEX_NAME WHERE i.TABLE_OWNER = {_OWNER} "
     "AND i.TABLE_NAME = ? ORDER BY i.INDEX_NAME"
 )
+_SAMPLED_COLUMNS = (
+    f"SELECT COLUMN_NAME FROM ALL_TAB_COL_STATISTICS WHERE OWNER = {_OWNER} AND TABLE_NAME = ? "
+    "AND LOW_VALUE IS NOT NULL"
+)
 _CHARACTER_SET = "SELECT VALUE FROM NLS_DATABASE_PARAMETERS WHERE PARAMETER = 'NLS_CHARACTERSET'"
 
 
@@ -127,10 +131,12 @@ class OracleDialect(Dialect):
 
     def create_index(self, table: Table, index: Index) -> str:
         # Oracle stops a top-N query early only if the index gives its whole order.
-        order = ("STORED_AT_EPOCH_NS", *(column.name for column in table.columns[:2]))
-        columns = index.columns + order * (index.purpose == "lookup")
+        columns = list(index.columns)
+        if index.purpose == "lookup":
+            columns += ["STORED_AT_EPOCH_NS", *(column.name for column in table.columns[:2])]
+        kind = "UNIQUE INDEX" if index.purpose == "unique" else "INDEX"
         name = ".".join(filter(None, [self.schema.owner, self.schema.index_name(index)]))
-        return f"CREATE {'UNIQUE ' * (index.purpose == 'unique')}INDEX {name} ON {table.name} ({', '.join(columns)})"
+        return f"CREATE {kind} {name} ON {table.name} ({', '.join(columns)})"
 
 
 def _within(seconds: float, connect: Callable[[], oracledb.Connection]) -> oracledb.Connection:
@@ -309,6 +315,28 @@ class OracleSession(Session):
             table = self._dialect.schema.logs.name
             cursor.execute(f"SELECT LOG_ID FROM {table} WHERE LOG_ID = :1 FOR UPDATE SKIP LOCKED", [name])
             return bool(cursor.fetchall())
+
+    def traces_of_erasure(self) -> list[str]:
+        """Clears nothing: a table without statistics changes plans, which is for its DBA to decide."""
+        traces = []
+        for table in self._dialect.schema:
+            if table.erasable and self._may_have_samples(table):
+                owner = self._dialect.schema.owner
+                schema = f"'{owner}'" if owner else "USER"
+                place = f"{schema}, '{bare_name(table)}'"
+                traces.append(
+                    f"Oracle's statistics of {table.name} may still hold erased values. Have its owner run this: "
+                    f"BEGIN DBMS_STATS.DELETE_TABLE_STATS({place}); DBMS_STATS.LOCK_TABLE_STATS({place}); END;"
+                )
+        return traces
+
+    def _may_have_samples(self, table: Table) -> bool:
+        """Oracle keeps each column's lowest and highest value, and perhaps a histogram, for any reader to see."""
+        try:
+            rows = self.select(_SAMPLED_COLUMNS, self._dialect.schema.owner, bare_name(table))
+        except StoreUnavailable:
+            return True
+        return any((column.name,) in rows for column in table.erasable)
 
     def close(self) -> None:
         for db in filter(None, (self._db, self._leases)):

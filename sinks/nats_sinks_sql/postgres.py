@@ -4,10 +4,10 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, PlainSerializer
 
@@ -21,6 +21,7 @@ from nats_sinks_sql.store import SqlStore
 try:
     import psycopg
     from psycopg.conninfo import conninfo_to_dict, make_conninfo
+    from psycopg.sql import quote
 except ImportError:
     raise missing_extra("postgres", "psycopg[binary]") from None
 
@@ -37,6 +38,26 @@ _INDEXES = """
 SELECT i.indisunique, pg_get_expr(i.indpred, i.indrelid),
   ARRAY(SELECT upper(attname) FROM pg_attribute WHERE attrelid = i.indrelid AND attnum = ANY(i.indkey))
 FROM pg_index i WHERE i.indrelid = to_regclass(?) AND i.indisvalid"""
+# An index that a DBA added on an expression has sample values of its own.
+_TABLE_FACTS = """
+SELECT n.nspname, c.relname, pg_get_userbyid(c.relowner), pg_has_role(c.relowner, 'USAGE'), pg_relation_size(c.oid),
+  EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indexprs IS NOT NULL)
+FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace WHERE c.oid = to_regclass(?)"""
+# Columns that ANALYZE samples or once sampled, each with its type and collation.
+_SAMPLED_COLUMNS = """
+SELECT a.attname, format_type(a.atttypid, a.atttypmod)
+  || coalesce(' COLLATE ' || CAST(CAST(nullif(a.attcollation, 0) AS regcollation) AS text), '')
+FROM pg_attribute a
+WHERE a.attrelid = to_regclass(?) AND upper(a.attname) = ANY(?) AND (a.attstattarget IS DISTINCT FROM 0
+  OR a.attname IN (SELECT attname FROM pg_stats WHERE schemaname = ? AND tablename = ?))
+ORDER BY a.attnum"""
+_EXTENDED_STATISTICS = """
+SELECT format('%%s.%%I', CAST(stxnamespace AS regnamespace), stxname) FROM pg_statistic_ext
+WHERE stxrelid = to_regclass(?) AND (stxexprs IS NOT NULL OR EXISTS (
+  SELECT FROM pg_attribute WHERE attrelid = stxrelid AND attnum = ANY(stxkeys) AND upper(attname) = ANY(?)))"""
+_CLEARS_STATISTICS_SINCE = 180_000  # The version that added pg_clear_attribute_stats.
+# Rebuilding the indexes of a larger table would keep the daemon waiting, so its owner picks the time.
+_MAX_BYTES_TO_REINDEX = 256 * 2**20
 # The server ends a transaction whose worker has frozen, so that its rows block no other worker.
 _SETTINGS = """
 SELECT current_setting('server_encoding'),
@@ -66,6 +87,22 @@ class PostgresOptions(SqlOptions):
     """A libpq URL or connection string. TLS settings go here too."""
 
 
+class _TableFacts(NamedTuple):
+    """A row of _TABLE_FACTS."""
+
+    schema: str
+    name: str
+    owner: str
+    is_ours: bool
+    size: int
+    has_expression_index: bool
+
+
+def _stop_sampling(table: Table, columns: Iterable[str], separator: str = " ") -> str:
+    changes = (f"{separator}ALTER {name} SET STATISTICS 0" for name in columns)
+    return f"ALTER TABLE {table.name}{','.join(changes)}"
+
+
 class PostgresDialect(Dialect):
     read_privilege = "SELECT"
 
@@ -90,12 +127,20 @@ class PostgresDialect(Dialect):
         return f"CREATE TABLE IF NOT EXISTS {table.name} {body} WITH (toast_tuple_target = 8160)"
 
     def create_index(self, table: Table, index: Index) -> str:
-        columns = index.columns + ("STORED_AT_EPOCH_NS",) * (index.purpose == "lookup")
-        optional = any(column.name == columns[0] and not column.required for column in table.columns)
-        return (
-            f"CREATE {'UNIQUE ' * (index.purpose == 'unique')}INDEX IF NOT EXISTS {self.schema.index_name(index)} "
-            f"ON {table.name} ({', '.join(columns)}){f' WHERE {columns[0]} IS NOT NULL' * optional}"
-        )
+        columns = list(index.columns)
+        if index.purpose == "lookup":
+            columns.append("STORED_AT_EPOCH_NS")
+        kind = "UNIQUE INDEX" if index.purpose == "unique" else "INDEX"
+        sql = f"CREATE {kind} IF NOT EXISTS {self.schema.index_name(index)} ON {table.name} ({', '.join(columns)})"
+        if any(column.name == columns[0] and not column.required for column in table.columns):
+            sql += f" WHERE {columns[0]} IS NOT NULL"
+        return sql
+
+    def table_settings(self, table: Table) -> list[str]:
+        # ANALYZE copies sample values into pg_stats, where any reader of the table finds them after an erasure.
+        if not table.erasable:
+            return []
+        return [_stop_sampling(table, [column.name for column in table.erasable], separator="\n  ")]
 
     def selected(self, column: Column, alias: str = "") -> str:
         name = alias + column.name
@@ -197,6 +242,54 @@ class PostgresSession(Session):
         # A row lock would need an open transaction, and that would hold up vacuum.
         sql = "SELECT pg_try_advisory_lock(hashtextextended(?, CAST(CAST(to_regclass(?) AS oid) AS bigint)))"
         return bool(self.select(sql, name, self._dialect.schema.logs.name)[0][0])
+
+    def traces_of_erasure(self) -> list[str]:
+        traces = []
+        for table in self._dialect.schema:
+            if table.erasable:
+                traces += [self._clear_statistics(table), self._extended_statistics(table)]
+        return [trace for trace in traces if trace]
+
+    def _extended_statistics(self, table: Table) -> str | None:
+        """Name a DBA's CREATE STATISTICS objects. ANALYZE cannot refresh them once their columns are not sampled."""
+        rows = self.select(_EXTENDED_STATISTICS, table.name, [column.name for column in table.erasable])
+        if not rows:
+            return None
+        return (
+            f"Extended statistics on {table.name} may still hold erased values. "
+            f"Have their owner run this: DROP STATISTICS {', '.join(name for (name,) in rows)};"
+        )
+
+    def _clear_statistics(self, table: Table) -> str | None:
+        """Remove the table's sample values, or say how its owner can. Our own DDL lets none be gathered."""
+        facts = _TableFacts(*self.select(_TABLE_FACTS, table.name)[0])
+        erasable = [column.name for column in table.erasable]
+        types = dict(self.select(_SAMPLED_COLUMNS, table.name, erasable, facts.schema, facts.name))
+        statements, rebuilds_indexes = [], False
+        if types:
+            statements.append(_stop_sampling(table, types))
+            if self._db.info.server_version >= _CLEARS_STATISTICS_SINCE:
+                place = f"{quote(facts.schema)}, {quote(facts.name)}"
+                names = f"unnest(ARRAY[{', '.join(map(quote, types))}])"
+                statements.append(f"SELECT pg_clear_attribute_stats({place}, name, false) FROM {names} AS name")
+            else:
+                # Giving a column the type that it has drops its statistics, and rewrites no row.
+                changes = ", ".join(f"ALTER {name} TYPE {kind}" for name, kind in types.items())
+                statements.append(f"ALTER TABLE {table.name} {changes}")
+                rebuilds_indexes = True
+        if facts.has_expression_index:
+            statements.append(f"ANALYZE {table.name}")
+        if not statements:
+            return None
+        if facts.is_ours and not (rebuilds_indexes and facts.size > _MAX_BYTES_TO_REINDEX):
+            with suppress(StoreUnavailable):  # A lock or a view can be in the way. The owner then sees which.
+                self.create(statements)
+                return None
+        cost = ", which locks the table while it rebuilds its indexes" if rebuilds_indexes else ""
+        return (
+            f"PostgreSQL's statistics of {table.name} may still hold erased values. "
+            f"Have its owner, {facts.owner}, run this{cost}: {'; '.join(statements)};"
+        )
 
     def close(self) -> None:
         self._db.close()

@@ -28,6 +28,8 @@ class Table(NamedTuple):
     name: str
     columns: tuple[Column, ...]
     indexes: tuple[Index, ...]
+    erasable: tuple[Column, ...] = ()
+    """The columns whose values an erasure must leave no trace of. The time of storing stays in the commit."""
 
 
 LOOKUP_FIELDS = ("subject", "message_id", *ID_FIELDS)
@@ -64,6 +66,13 @@ EVENT_WIDTH = len(_EVENT_COLUMNS)
 KEPT_BY_ERASURE = 7
 """The leading columns, which say which delivery a row is."""
 
+_KEY_COLUMNS = (
+    Column("FIELD_NAME", "text"),
+    Column("FIELD_VALUE", "text"),
+    Column("CLAIMED_IDENTITY", "text", size=64),
+    Column("CONTENT_DIGEST", "text", size=64),
+)
+
 
 class Schema(NamedTuple):
     events: Table
@@ -79,23 +88,17 @@ class Schema(NamedTuple):
             name,
             _EVENT_COLUMNS,
             (Index("PK", ("LOG_ID", "LOG_INDEX"), "primary"), Index("U1", delivery, "unique"), *lookups),
+            erasable=tuple(column for column in _EVENT_COLUMNS[KEPT_BY_ERASURE:] if column != _STORED_AT),
         )
         keys = Table(
             f"{name}_KEYS",
-            (
-                _LOG_ID,
-                _LOG_INDEX,
-                _STORED_AT,
-                Column("FIELD_NAME", "text"),
-                Column("FIELD_VALUE", "text"),
-                Column("CLAIMED_IDENTITY", "text", size=64),
-                Column("CONTENT_DIGEST", "text", size=64),
-            ),
+            (_LOG_ID, _LOG_INDEX, _STORED_AT, *_KEY_COLUMNS),
             (
                 Index("K1", ("LOG_ID", "LOG_INDEX"), "plain"),
                 Index("K2", ("CLAIMED_IDENTITY",), "unique"),
                 Index("K3", ("FIELD_VALUE", "FIELD_NAME"), "lookup"),
             ),
+            erasable=_KEY_COLUMNS,
         )
         commits = Table(
             f"{name}_COMMITS",
