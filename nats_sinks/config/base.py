@@ -5,7 +5,8 @@ import re
 from collections.abc import Iterator
 from difflib import get_close_matches
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, ClassVar, Self
+from urllib.parse import quote, unquote
 
 from pydantic import (
     AfterValidator,
@@ -13,7 +14,9 @@ from pydantic import (
     BeforeValidator,
     ConfigDict,
     SecretStr,
+    SerializerFunctionWrapHandler,
     ValidationInfo,
+    model_serializer,
     model_validator,
 )
 
@@ -23,6 +26,10 @@ from nats_sinks.records.fieldpath import checked_path
 
 REDACTED = "**********"
 MAX_FILE_BYTES = 4 * 2**20
+
+# People paste a secret where its variable or its file belongs, so only these forms are taken for names.
+_VARIABLE_NAME = re.compile(r"[A-Z]+[0-9]*(_[A-Z]+[0-9]*)+")
+_FILE_NAME = re.compile(r"(~|\.\.?)?/[\w./ -]+|[\w./ -]+\.[a-z]{2,5}")
 
 
 def _from_config_directory(path: Path, info: ValidationInfo) -> Path:
@@ -57,7 +64,46 @@ AnyCase = BeforeValidator(lambda value: value.strip().lower() if isinstance(valu
 
 
 def redact_url(url: str) -> str:
-    return re.sub(r"^(\w+://)?.*@", rf"\1{REDACTED}@", url, flags=re.DOTALL)
+    """Hide a URL's login and its query, whatever characters they hold."""
+    scheme, rest = split_scheme(url)
+    login, at, address = rest.rpartition("@")
+    if "?" in login:  # What follows the `@` is the host, or the end of a secret in the query.
+        return scheme + REDACTED
+    address, question_mark, _ = address.partition("?")
+    shown = f"{scheme}{REDACTED}@{address}" if at else scheme + address
+    return f"{shown}?{REDACTED}" if question_mark else shown
+
+
+def split_scheme(url: str) -> tuple[str, str]:
+    """Split a URL after its `scheme://`, which may be absent."""
+    scheme = re.match(r"[A-Za-z][A-Za-z0-9+]*://", url)
+    return (scheme[0], url[scheme.end() :]) if scheme else ("", url)
+
+
+def encode_login(url: str) -> str:
+    """Percent-encode what stands before a URL's last `@`, leaving alone what is encoded already.
+
+    Parsers end a login at a `/`, `?`, `#` or `@`, and then take the rest of the password for a host or a path.
+    """
+    scheme, rest = split_scheme(url)
+    login, at, address = rest.rpartition("@")
+    try:
+        unquote(login, errors="strict")
+        login = re.sub(r"%(?![0-9A-Fa-f]{2})", "%25", login)
+    except UnicodeDecodeError:  # As in `100%bad`: these are no escapes.
+        login = login.replace("%", "%25")
+    return scheme + quote(login, safe="%:,") + at + address
+
+
+def _is_variable_name(text: str) -> bool:
+    return text in os.environ or bool(_VARIABLE_NAME.fullmatch(text))
+
+
+def _is_no_path(value: Any, info: ValidationInfo) -> bool:
+    """Whether this is text that neither looks like a path nor names a file."""
+    if not isinstance(value, str) or not value.strip() or "\0" in value or _FILE_NAME.fullmatch(value):
+        return False
+    return not os.path.lexists(_from_config_directory(Path(value), info))
 
 
 def read_text(path: Path, what: str, max_bytes: int = MAX_FILE_BYTES) -> str:
@@ -86,6 +132,9 @@ class Section(BaseModel):
         extra="forbid", frozen=True, defer_build=True, use_attribute_docstrings=True, allow_inf_nan=False
     )
 
+    secret_files: ClassVar[tuple[str, ...]] = ()
+    """Keys that name a file with a secret in it, besides each `x_file`."""
+
     @model_validator(mode="before")
     @classmethod
     def _known_keys(cls, data: Any) -> Any:
@@ -101,6 +150,23 @@ class Section(BaseModel):
             raise UnknownKeys(advice)
         return data
 
+    @model_validator(mode="before")
+    @classmethod
+    def _forget_pasted_secrets(cls, data: Any, info: ValidationInfo) -> Any:
+        """Replace a secret's path that is probably the secret itself, so that nothing can print it."""
+        if not isinstance(data, dict):
+            return data
+        keys = [*cls.secret_files, *(f"{name}_file" for name in cls._secret_names())]
+        return data | {key: REDACTED for key in keys if _is_no_path(data.get(key), info)}
+
+    @model_serializer(mode="wrap")
+    def _hide_pasted_secrets(self, serialize: SerializerFunctionWrapHandler) -> Any:
+        shown = serialize(self)
+        for key in (f"{name}_env" for name in self._secret_names()):
+            if isinstance(shown.get(key), str) and not _is_variable_name(shown[key]):
+                shown[key] = REDACTED
+        return shown
+
     @model_validator(mode="after")
     def _one_source_per_secret(self) -> Self:
         for name in self._secret_names():
@@ -108,8 +174,9 @@ class Section(BaseModel):
                 raise ValueError(f"set only one of {name}, {name}_env and {name}_file")
         return self
 
-    def _secret_names(self) -> list[str]:
-        return [name.removesuffix("_env") for name in type(self).model_fields if name.endswith("_env")]
+    @classmethod
+    def _secret_names(cls) -> list[str]:
+        return [name.removesuffix("_env") for name in cls.model_fields if name.endswith("_env")]
 
     def _sources(self, name: str) -> list[Any]:
         values = (getattr(self, name + suffix) for suffix in ("", "_env", "_file"))
@@ -126,10 +193,11 @@ class Section(BaseModel):
                 return read_text(path, f"{name}_file").rstrip("\r\n")
             case [str() as variable] if os.environ.get(variable):
                 return os.environ[variable]
-            case [str() as variable]:
-                # People paste the secret itself here by mistake, so show only what looks like a name.
-                shown = variable if re.fullmatch(r"[A-Z][A-Z0-9_]*", variable) else "that it names"
-                raise ConfigError(f"{name}_env: the environment variable {shown} is not set. Set it.")
+            case [str() as variable] if _is_variable_name(variable):
+                raise ConfigError(f"{name}_env: the environment variable {variable} is not set. Set it.")
+            case [str()]:
+                advice = "Set it, and give its name here, not the secret"
+                raise ConfigError(f"{name}_env: the environment variable that it names is not set. {advice}.")
         return None
 
     def check_secrets(self) -> None:

@@ -1,7 +1,7 @@
 """Config for getting messages from JetStream."""
 
 import re
-from typing import Annotated, Literal, Self
+from typing import Annotated, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PlainSerializer, SecretStr, model_validator
@@ -13,7 +13,9 @@ from nats_sinks.config.base import (
     Subject,
     SubjectPattern,
     Switchable,
+    encode_login,
     redact_url,
+    split_scheme,
 )
 
 
@@ -24,7 +26,8 @@ def _name(text: str) -> str:
 
 
 def _url(text: str) -> str:
-    url = text.strip() if "://" in text else f"nats://{text.strip()}"
+    scheme, rest = split_scheme(text.strip())
+    url = encode_login((scheme or "nats://") + rest)
     try:
         parts = urlsplit(url)
         if parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and "," not in url:
@@ -39,6 +42,8 @@ Url = Annotated[str, AfterValidator(_url), PlainSerializer(redact_url)]
 
 
 class NatsConfig(Section):
+    secret_files: ClassVar[tuple[str, ...]] = ("creds_file", "nkey_seed_file", "tls_key_file")
+
     url: Url | None = None
     """The server. Without `url` or `urls`, nats://127.0.0.1:4222."""
     urls: list[Url] = Field(default_factory=list)

@@ -53,14 +53,20 @@ _CHARACTER_SET = "SELECT VALUE FROM NLS_DATABASE_PARAMETERS WHERE PARAMETER = 'N
 
 
 def _checked_dsn(dsn: str) -> str:
-    if "@" in dsn or not dsn.strip():
+    if "@" in dsn or re.search(r"(password|pwd|secret)\s*=", dsn, re.IGNORECASE) or not dsn.strip():
         raise ValueError("must be host:port/service, a descriptor or a TNS alias; the login goes in user and password")
     return dsn.strip()
 
 
+def _checked_user(user: str) -> str:
+    if "/" in user and not re.fullmatch('"[^"]*"', user):  # A habit from SQL*Plus: user/password.
+        raise ValueError("must be the user's name alone; the password goes in password, password_env or password_file")
+    return user
+
+
 class OracleOptions(SqlOptions):
     dsn: Annotated[str, AfterValidator(_checked_dsn)]
-    user: str
+    user: Annotated[str, AfterValidator(_checked_user)]
     config_dir: ConfigPath | None = None
     """The directory of tnsnames.ora."""
     wallet_location: ConfigPath | None = None

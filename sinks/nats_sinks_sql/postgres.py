@@ -1,6 +1,7 @@
 """The PostgreSQL dialect, on psycopg."""
 
 import os
+import re
 import socket
 import threading
 import time
@@ -11,7 +12,7 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import AfterValidator, PlainSerializer
 
-from nats_sinks.config.base import REDACTED
+from nats_sinks.config.base import REDACTED, encode_login
 from nats_sinks.errors import CustodyError, StoreUnavailable, missing_extra
 from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused, Session, Shape
 from nats_sinks_sql.options import SqlOptions
@@ -29,6 +30,7 @@ except ImportError:
 _ROWS_OWN = ("22", "23502", "23514", "54000")
 # JSON and text have the binary form of bytea, which spares decoding them only to encode them again.
 _COPY_TYPES = {"integer": "int8", "text": "text", "json": "bytea", "line": "bytea"}
+_SECRET_KEYWORD = re.compile("password|secret|scram_.*_key")
 
 _COLUMNS = """
 SELECT upper(a.attname), format_type(a.atttypid, a.atttypmod), c.relpersistence = 'p'
@@ -69,16 +71,35 @@ SELECT current_setting('server_encoding'),
     WHEN 'off' THEN 'on' ELSE current_setting('synchronous_commit') END, false)"""
 
 
-def _checked_dsn(dsn: str) -> str:
+def _checked_dsn(text: str) -> str:
+    dsn = text.lstrip()
+    if dsn.startswith(("postgresql://", "postgres://")):
+        dsn = _with_encoded_login(dsn)
+    malformed = ValueError("must be like postgresql://user@host:5432/database, or `host=... dbname=...`")
     try:
-        conninfo_to_dict(dsn)
-    except psycopg.Error:
-        raise ValueError("must be like postgresql://user@host:5432/database, or `host=... dbname=...`") from None
+        parts = {key: str(value) for key, value in conninfo_to_dict(dsn).items()}
+    except (psycopg.Error, UnicodeError):
+        raise malformed from None
+    # These three are printed, so a password must not have slipped into them.
+    holds_login = any(re.search(":.*@", parts.get(key, "")) for key in ("host", "dbname"))
+    if holds_login or not re.fullmatch("[0-9, ]*", parts.get("port", "")):
+        raise malformed
     return dsn
 
 
+def _with_encoded_login(url: str) -> str:
+    """Let a password hold any character. The login ends at the last `@` before the parameters."""
+    keywords = "|".join(option.keyword.decode() for option in psycopg.pq.Conninfo.get_defaults())
+    query = re.search(rf"\?({keywords}|ssl)=", url)
+    end = query.start() if query else len(url)
+    address, parameters = url[:end], url[end:]
+    if re.search("://.*:.*@", address, re.DOTALL):
+        address = encode_login(address)
+    return address + parameters.replace("@", "%40")
+
+
 def _redacted_dsn(dsn: str) -> str:
-    secrets: dict[str, Any] = {key: REDACTED for key in conninfo_to_dict(dsn) if "password" in key or "secret" in key}
+    secrets: dict[str, Any] = {key: REDACTED for key in conninfo_to_dict(dsn) if _SECRET_KEYWORD.search(key)}
     return make_conninfo(dsn, **secrets)
 
 
