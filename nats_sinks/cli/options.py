@@ -14,7 +14,7 @@ from nats_sinks.audit.checkpoints import read_checkpoints
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.selection import Selection
 from nats_sinks.common.logs import configure_logging
-from nats_sinks.common.times import parse_duration, parse_time
+from nats_sinks.common.times import parse_age, parse_time
 from nats_sinks.config.base import checked_pattern
 from nats_sinks.config.load import load_config
 from nats_sinks.config.model import Config
@@ -45,7 +45,7 @@ def _moment(text: str) -> int:
     try:
         return parse_time(text)
     except ValueError:
-        return time.time_ns() - parse_duration(text)
+        return time.time_ns() - parse_age(text)
 
 
 def _ref(text: str) -> Ref:

@@ -7,18 +7,18 @@ _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _BELOW_MICROSECONDS = re.compile(r"[.,][0-9]{6}([0-9]{1,3})")
 _DURATION = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([a-zA-Z]+)")
-_UNIT_SECONDS = {
-    name: seconds
-    for unit, seconds in {
-        "second": 1,
-        "minute": 60,
-        "hour": 3600,
-        "day": 86_400,
-        "week": 604_800,
-        "year": 31_622_400,
-    }.items()
-    for name in (unit[0], unit, unit + "s")
-}  # A year is 366 days, so that nothing is kept too briefly.
+_DAY = 86_400
+# Months and years are as long as they can be, so that nothing is kept too briefly.
+_UNITS = (
+    ("s", "second", 1),
+    ("min", "minute", 60),
+    ("h", "hour", 3600),
+    ("d", "day", _DAY),
+    ("w", "week", 7 * _DAY),
+    ("mo", "month", 31 * _DAY),
+    ("y", "year", 366 * _DAY),
+)
+_UNIT_SECONDS = {name: seconds for short, word, seconds in _UNITS for name in (short, word, word + "s")}
 
 
 def parse_time(text: str) -> int:
@@ -38,8 +38,17 @@ def format_time(nanoseconds: int, timespec: str = "milliseconds") -> str:
 
 
 def parse_duration(text: str) -> int:
-    """Read a length of time such as `30s`, `1.5h` or `90d`. Raises ValueError."""
+    """Read a length of time such as `30s`, `1.5h` or `6mo`, in nanoseconds. Raises ValueError, also for a bare `m`."""
     parts = _DURATION.fullmatch(text.strip())
-    if not parts or (unit := parts[2].lower()) not in _UNIT_SECONDS or parts[2] == "M":  # Months or minutes?
-        raise ValueError("must be a number and a unit (s, m, h, d, w or y), such as 30s or 90d")
+    unit = parts[2].lower() if parts else None
+    if parts and unit == "m":
+        raise ValueError(f"`{parts[2]}` is ambiguous: write {parts[1]}min for minutes, or {parts[1]}mo for months")
+    if not parts or unit not in _UNIT_SECONDS:
+        raise ValueError("must be a number and a unit (s, min, h, d, w, mo or y), such as 30s or 90d")
     return round(float(parts[1]) * 1000) * _UNIT_SECONDS[unit] * 10**6
+
+
+def parse_age(text: str) -> int:
+    """Read how long ago something was. As `parse_duration`, but `15m` is minutes: a wrong guess here erases nothing."""
+    parts = _DURATION.fullmatch(text.strip())
+    return parse_duration(f"{parts[1]}min" if parts and parts[2] == "m" else text)

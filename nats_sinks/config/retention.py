@@ -23,7 +23,7 @@ class RetentionRule(Section):
     subject: SubjectPattern = ">"
     classification: Annotated[Marking, Field(min_length=1)] | None = None
     keep: Annotated[str, AfterValidator(_keep)]
-    """From the time of storing: such as `30s`, `90d`, `7y` or `forever`."""
+    """From the time of storing: such as `30s`, `90d`, `6mo`, `7y` or `forever`."""
 
     @cached_property
     def keep_ns(self) -> float:
