@@ -1,20 +1,25 @@
 """How commands print. Whatever a publisher wrote is escaped before it reaches a terminal."""
 
+import codecs
+import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any, BinaryIO, cast
 
 import click
 import msgspec
+import orjson
 
 from nats_sinks.common.durable import open_private
 from nats_sinks.common.strictjson import encode
-from nats_sinks.common.text import printable
+from nats_sinks.common.text import escape_unprintable, printable
 from nats_sinks.store.contract import Store
 
 _MAX_CELL = 120
+_JSON_OPTIONS = orjson.OPT_INDENT_2 | orjson.OPT_NON_STR_KEYS | orjson.OPT_UTC_Z
 
 
 def say(text: str = "", *, color: str | None = None, err: bool = False) -> None:
@@ -23,7 +28,51 @@ def say(text: str = "", *, color: str | None = None, err: bool = False) -> None:
 
 
 def print_json(value: object) -> None:
-    click.echo(msgspec.json.format(encode(value), indent=2))
+    """Print indented JSON in UTF-8, with every unprintable character escaped."""
+    click.echo(escape_unprintable(_indented_json(value).decode()).encode())
+
+
+def _indented_json(value: object) -> bytes:
+    try:
+        return orjson.dumps(value, default=msgspec.to_builtins, option=_JSON_OPTIONS)
+    except orjson.JSONEncodeError:
+        # orjson has no integers above 64 bits, and cannot indent a record's Raw JSON with its numbers as written.
+        return msgspec.json.format(encode(value), indent=2)
+
+
+class _EscapingWriter(io.RawIOBase):
+    """Passes UTF-8 on with its unprintable characters escaped, and other bytes as \\xNN."""
+
+    def __init__(self, terminal: BinaryIO) -> None:
+        self._terminal = terminal
+        self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
+
+    def writable(self) -> bool:
+        return True
+
+    def write(self, data: Any) -> int:
+        self._show(self._decoder.decode(bytes(data)))
+        return len(data)
+
+    def close(self) -> None:
+        if not self.closed:
+            self._show(self._decoder.decode(b"", final=True))
+        super().close()
+
+    def _show(self, text: str) -> None:
+        self._terminal.write(escape_unprintable(text).encode())
+        self._terminal.flush()
+
+
+@contextmanager
+def binary_stdout() -> Iterator[BinaryIO]:
+    """Stdout for bytes: exact to a pipe or a file, and with unprintable characters escaped on a terminal."""
+    if sys.stdout.isatty():
+        with _EscapingWriter(sys.stdout.buffer) as terminal:
+            yield cast(BinaryIO, terminal)
+    else:
+        yield sys.stdout.buffer
+        sys.stdout.buffer.flush()  # Here, a closed pipe or a full disk is still the command's error.
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, max_cell: int = _MAX_CELL) -> None:

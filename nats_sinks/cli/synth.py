@@ -8,7 +8,7 @@ import click
 from nats_sinks.admission.declaration import Declaration
 from nats_sinks.admission.profiles import Profiles
 from nats_sinks.cli.options import Parsed, with_config, with_format
-from nats_sinks.cli.output import plural, print_json, say
+from nats_sinks.cli.output import binary_stdout, plural, print_json, say
 from nats_sinks.common import subjects
 from nats_sinks.config.model import Config
 from nats_sinks.testing.events import event_line
@@ -77,8 +77,9 @@ def command(
     maker = Synthesizer(declared, seed, size, config.mission_metadata.header)
     events = maker.events(count, shares)
     if only_print:
-        for event in events:
-            click.echo(event_line(event.message))
+        with binary_stdout() as stdout:
+            for event in events:
+                stdout.write(event_line(event.message) + b"\n")
         return
     result: dict[str, Any] = {"subject": maker.subject, "seed": seed} | asyncio.run(
         send(config, maker.subject, events, rate, size)

@@ -2,7 +2,8 @@
 
 import logging
 
-from nats_sinks.common.strictjson import encode
+import orjson
+
 from nats_sinks.common.text import printable
 from nats_sinks.common.times import format_time
 
@@ -17,7 +18,8 @@ class _Formatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         at, message = format_time(int(record.created * 1e9)), printable(record.getMessage())
         if self._as_json:
-            return encode({"time": at, "level": record.levelname, "logger": record.name, "message": message}).decode()
+            line = {"time": at, "level": record.levelname, "logger": record.name, "message": message}
+            return orjson.dumps(line).decode()
         return f"{at} {record.levelname:<7} {message}"
 
 

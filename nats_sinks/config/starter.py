@@ -1,9 +1,10 @@
 """The config that `init` and `demo` write."""
 
-import json
 import os
 from pathlib import Path
 from typing import Any
+
+import orjson
 
 from nats_sinks.common.durable import open_private
 from nats_sinks.config.load import config_from
@@ -25,7 +26,11 @@ def write_starter(path: Path, sections: dict[str, dict[str, Any]]) -> Config:
     config = config_from(sections, path.absolute().parent)
     if os.path.lexists(path):
         raise ConfigError(f"{path} exists, and is left as it is. Name a new file.")
-    text = json.dumps(sections, indent=2) if path.suffix.lower() == ".json" else _toml(sections)
+    is_json = path.suffix.lower() == ".json"
+    try:
+        text = orjson.dumps(sections, option=orjson.OPT_INDENT_2).decode() if is_json else _toml(sections)
+    except orjson.JSONEncodeError:
+        raise ConfigError(f"{path} cannot hold a directory whose name is not UTF-8. Choose another.") from None
     path.parent.mkdir(parents=True, exist_ok=True)
     with open(path, "x", encoding="utf-8", opener=open_private) as file:
         file.write(text + "\n")
@@ -39,7 +44,7 @@ def _toml(sections: dict[str, dict[str, Any]]) -> str:
             [
                 f"# {_COMMENTS[name]}",
                 f"[{name}]",
-                *(f"{k} = {json.dumps(v, ensure_ascii=False)}" for k, v in keys.items()),
+                *(f"{k} = {orjson.dumps(v).decode()}" for k, v in keys.items()),
             ]
         )
         for name, keys in sections.items()

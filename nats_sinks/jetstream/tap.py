@@ -1,12 +1,12 @@
 """Every use of nats-py's private parts. pyproject.toml bounds its version for this file's sake."""
 
-import json
 import time
 from collections.abc import Callable
 from typing import Literal
 from urllib.parse import unquote
 
 import nats.aio.client
+import orjson
 from nats.aio.client import Client
 from nats.errors import ProtocolError
 from nats.protocol.parser import Parser
@@ -53,9 +53,9 @@ class _Client(Client):
         command = super()._connect_command()
         if self.options["password"] is not None or self.options["token"] is not None:
             return command
-        fields = json.loads(command.removeprefix(b"CONNECT"))
+        fields = orjson.loads(command.removeprefix(b"CONNECT"))
         fields |= {key: unquote(fields[key]) for key in ("user", "pass", "auth_token") if fields.get(key)}
-        return b"CONNECT %b\r\n" % json.dumps(fields).encode()
+        return b"CONNECT %b\r\n" % orjson.dumps(fields)
 
 
 def tapped_client(framer: Framer, on_frames: Callable[[Frames], None], on_reset: Callable[[], None]) -> Client:

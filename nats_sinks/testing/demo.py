@@ -1,9 +1,10 @@
 """The demo's streams and events. All of it is synthetic."""
 
-import json
 import random
 import time
 from collections.abc import Iterator
+
+import orjson
 
 from nats_sinks.common.times import format_time
 from nats_sinks.config.model import Config
@@ -40,10 +41,10 @@ def _events() -> Iterator[Message]:
             ("Nats-Sinks-Classification", "PUBLIC"),
             *([("Nats-Sinks-Classification", "INTERNAL")] if fault == "marking" else []),
             ("Nats-Sinks-Labels", "synthetic;demo"),
-            ("Nats-Sinks-Mission-Metadata", json.dumps(metadata)[: -1 if fault == "json" else None]),
+            ("Nats-Sinks-Mission-Metadata", orjson.dumps(metadata).decode()[: -1 if fault == "json" else None]),
         ]
         body = {"synthetic": True, "bearing": chance.randrange(360), "range_m": chance.randrange(100, 9000)}
-        yield Message(f"mission.synthetic.{family}".encode(), header_block(headers), json.dumps(body).encode())
+        yield Message(f"mission.synthetic.{family}".encode(), header_block(headers), orjson.dumps(body))
 
 
 async def fill_stream(config: Config) -> None:

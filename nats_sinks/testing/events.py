@@ -7,9 +7,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import orjson
 from msgspec import Raw
 
-from nats_sinks.common.strictjson import NOT_JSON, decode, encode
+from nats_sinks.common.strictjson import NOT_JSON, decode
 from nats_sinks.errors import ConfigError
 from nats_sinks.jetstream.messages import make_message
 from nats_sinks.jetstream.publisher import Message
@@ -92,4 +93,4 @@ def read_events(text: str, name: str, subject: str, metadata_header: str) -> Ite
 
 def event_line(message: Message) -> bytes:
     headers = dict(header_pairs(message.headers))
-    return encode({"subject": message.subject.decode(), "headers": headers, "body": message.body.decode()})
+    return orjson.dumps({"subject": message.subject.decode(), "headers": headers, "body": message.body.decode()})

@@ -1,6 +1,5 @@
 """Seeded, clearly synthetic events for any profile that has an example. Only their time header follows the clock."""
 
-import json
 import random
 import time
 from collections.abc import Iterator, Mapping
@@ -13,6 +12,7 @@ from typing import Any, NamedTuple
 from nats_sinks.admission.declaration import Declaration, SeriesPaths
 from nats_sinks.admission.findings import as_number
 from nats_sinks.common.times import format_time
+from nats_sinks.jetstream.messages import json_text
 from nats_sinks.jetstream.publisher import Message, header_block
 from nats_sinks.records.fieldpath import FieldPath
 
@@ -104,7 +104,7 @@ class Synthesizer:
         fields, artifact = self._fields(number)
         data = self._body(fields["body"], collides=fault == "collisions")
         _put(fields, self._declared.body_sha256, sha256(data).hexdigest())
-        metadata = json.dumps(fields["metadata"], separators=(",", ":"))
+        metadata = json_text(fields["metadata"])
         headers = [
             # The stream itself would drop a second Nats-Msg-Id, so a repeat carries its id as CloudEvents does.
             ("ce-id" if fault in ("duplicates", "collisions") else "Nats-Msg-Id", self._name("event", number)),
@@ -116,11 +116,12 @@ class Synthesizer:
 
     def _body(self, example: Any, *, collides: bool) -> bytes:
         """Spaces make it differ. They also pad it where a schema may allow no further key."""
+        indent = b" " if collides else b""
         if isinstance(example, dict) and self._declared.body is None:
-            room = self._size - collides - len(json.dumps(example | {"padding": ""}))
+            room = self._size - len(indent) - len(json_text(example | {"padding": ""}).encode())
             example = example | {"padding": "." * room} if room >= 0 else example
-        data = (example if isinstance(example, str) else json.dumps(example)).encode()
-        return (b" " * collides + data).ljust(self._size)
+        data = (example if isinstance(example, str) else json_text(example)).encode()
+        return (indent + data).ljust(self._size)
 
     def _name(self, noun: str, number: int) -> str:
         return f"synthetic-{self._declared.name}-{noun}-{self._seed}-{number + 1}"
