@@ -66,8 +66,9 @@ EVENT_WIDTH = len(_EVENT_COLUMNS)
 KEPT_BY_ERASURE = 7
 """The leading columns, which say which delivery a row is."""
 
+# A field's name comes from a profile, not from a message. Without its statistics, each page sorts every match.
+_FIELD_NAME = Column("FIELD_NAME", "text")
 _KEY_COLUMNS = (
-    Column("FIELD_NAME", "text"),
     Column("FIELD_VALUE", "text"),
     Column("CLAIMED_IDENTITY", "text", size=64),
     Column("CONTENT_DIGEST", "text", size=64),
@@ -92,7 +93,7 @@ class Schema(NamedTuple):
         )
         keys = Table(
             f"{name}_KEYS",
-            (_LOG_ID, _LOG_INDEX, _STORED_AT, *_KEY_COLUMNS),
+            (_LOG_ID, _LOG_INDEX, _STORED_AT, _FIELD_NAME, *_KEY_COLUMNS),
             (
                 Index("K1", ("LOG_ID", "LOG_INDEX"), "plain"),
                 Index("K2", ("CLAIMED_IDENTITY",), "unique"),

@@ -76,7 +76,7 @@ def test_new_tables_are_never_sampled(site):
     store_analyze_and_erase(site)
     assert samples(site) == []
     seen = site.sql("SELECT attname FROM pg_stats WHERE tablename = lower('{T}_KEYS')", user="auditor")
-    assert sorted(seen) == [("log_id",), ("log_index",), ("stored_at_epoch_ns",)]
+    assert sorted(seen) == [("field_name",), ("log_id",), ("log_index",), ("stored_at_epoch_ns",)]
     assert traces(site, "retention") == []
 
 
@@ -137,6 +137,7 @@ def test_lookups_use_their_indexes_without_statistics(site):
         ):
             plan = str(session.select(f"EXPLAIN {query}", *binds))
             assert "Index" in plan and "Seq Scan" not in plan
+            assert "Presorted Key" in plan or "ORDER BY" not in query  # A page must not read every match.
 
 
 def test_oracle_names_statistics_that_it_cannot_rule_out(oracle_site):
