@@ -15,7 +15,7 @@ from campaign.waiting import until
 
 
 @dataclass
-class WriterLock:
+class Turn:
     leg: Leg
     random: Random
     messages: int
@@ -36,18 +36,18 @@ class WriterLock:
         return self.random.choice(self.leg.daemons)
 
 
-def kill(turn: WriterLock) -> None:
+def kill(turn: Turn) -> None:
     turn.traffic()
     with turn.daemon().killed():
         pass
 
 
-def terminate(turn: WriterLock) -> None:
+def terminate(turn: Turn) -> None:
     turn.traffic()
     turn.daemon().terminate()
 
 
-def freeze(turn: WriterLock) -> None:
+def freeze(turn: Turn) -> None:
     turn.traffic()
     process = turn.daemon().process
     process.send_signal(signal.SIGSTOP)
@@ -55,7 +55,7 @@ def freeze(turn: WriterLock) -> None:
     process.send_signal(signal.SIGCONT)
 
 
-def helper_lost(turn: WriterLock) -> bool:
+def helper_lost(turn: Turn) -> bool:
     """A daemon's helper process freezes with work in hand, and then goes on or dies."""
     helpers = turn.daemon().helpers()
     for pid in helpers:
@@ -68,19 +68,19 @@ def helper_lost(turn: WriterLock) -> bool:
     return bool(helpers)
 
 
-def power_cut(turn: WriterLock) -> None:
+def power_cut(turn: Turn) -> None:
     turn.traffic()
     with turn.daemon().killed():
         turn.leg.disk.drop_unsynced(turn.leg.notes, turn.random)
 
 
-def disk_full(turn: WriterLock) -> None:
+def disk_full(turn: Turn) -> None:
     turn.traffic()
     with turn.leg.store_outage():
         turn.pause()
 
 
-def kill_in_outage(turn: WriterLock) -> None:
+def kill_in_outage(turn: Turn) -> None:
     """The daemons die holding what they could not store, so an early ACK is sure to lose it."""
     with turn.leg.store_outage():
         turn.traffic(partway=False)
@@ -90,56 +90,56 @@ def kill_in_outage(turn: WriterLock) -> None:
                 pass
 
 
-def stream_leader(turn: WriterLock) -> bool:
+def stream_leader(turn: Turn) -> bool:
     turn.traffic()
     return turn.leg.rig.cluster.insist(f"STREAM.LEADER.STEPDOWN.{turn.leg.stream}")
 
 
-def consumer_leader(turn: WriterLock) -> bool:
+def consumer_leader(turn: Turn) -> bool:
     turn.traffic()
     return turn.leg.rig.cluster.insist(f"CONSUMER.LEADER.STEPDOWN.{turn.leg.stream}.{CONSUMER}")
 
 
-def rolling_restart(turn: WriterLock) -> None:
+def rolling_restart(turn: Turn) -> None:
     turn.traffic()
     turn.leg.rig.cluster.roll()
 
 
-def nats_cut(turn: WriterLock) -> None:
+def nats_cut(turn: Turn) -> None:
     turn.traffic()
     with refusing(turn.leg.proxies):
         turn.pause()
 
 
-def nats_stall(turn: WriterLock) -> None:
+def nats_stall(turn: Turn) -> None:
     _stall(turn, turn.leg.proxies)
 
 
-def database_cut(turn: WriterLock) -> None:
+def database_cut(turn: Turn) -> None:
     turn.traffic()
     with refusing([turn.leg.database_proxy]):
         turn.pause()
 
 
-def database_stall(turn: WriterLock) -> None:
+def database_stall(turn: Turn) -> None:
     _stall(turn, [turn.leg.database_proxy])
 
 
-def commit_reply_lost(turn: WriterLock) -> bool:
+def commit_reply_lost(turn: Turn) -> bool:
     proxy = turn.leg.database_proxy
     proxy.drop_reply_after(b"COMMIT\0")
     turn.traffic(partway=False)
     return bool(proxy.tripped.wait(10))
 
 
-def database_kill(turn: WriterLock) -> None:
+def database_kill(turn: Turn) -> None:
     turn.traffic()
     with turn.leg.rig.database_restart:
         turn.leg.rig.database.kill()
         turn.leg.rig.database.start()
 
 
-def _stall(turn: WriterLock, proxies: list[Any]) -> None:
+def _stall(turn: Turn, proxies: list[Any]) -> None:
     turn.traffic()
     for proxy in proxies:
         proxy.stall()
@@ -148,7 +148,7 @@ def _stall(turn: WriterLock, proxies: list[Any]) -> None:
         proxy.resume()
 
 
-Fault = Callable[[WriterLock], bool | None]
+Fault = Callable[[Turn], bool | None]
 """Returns False if it did not take effect, and is then not counted."""
 
 # Restarts of the cluster and the database hold up every leg, so they are rarer.

@@ -13,7 +13,7 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from campaign.faults import Fault, WriterLock, plan
+from campaign.faults import Fault, Turn, plan
 from campaign.leg import Leg
 from campaign.rig import Rig
 from campaign.verdict import judge, keep_logs
@@ -91,7 +91,7 @@ def _drive(leg: Leg, messages: int, faults: list[Fault]) -> Counter[str]:
         until(lambda: all(daemon.ready or daemon.given_up for daemon in leg.daemons), 20)
         if any(daemon.given_up for daemon in leg.daemons):
             break
-        if fault(WriterLock(leg, Random(f"{leg.rig.seed} {leg.stream} {number}"), size)) is not False:
+        if fault(Turn(leg, Random(f"{leg.rig.seed} {leg.stream} {number}"), size)) is not False:
             injected[fault.__name__] += 1
         # Some backlog stays, so that a fault can meet the redeliveries of the last.
         moving = leg.catch_up(behind=size)
