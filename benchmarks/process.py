@@ -30,6 +30,15 @@ def children(pid: int) -> list[int]:
     return [int(child) for listing in listings for child in listing.read_text().split()]
 
 
+def descendants(pid: int) -> list[int]:
+    """Return a process's children, theirs, and so on, parents first."""
+    found = children(pid)
+    for child in found:
+        with suppress(OSError):  # It has ended.
+            found += children(child)
+    return found
+
+
 class Process:
     def __init__(self, name: str, command: list[str], directory: Path, *, discard_output: bool = False) -> None:
         self.peak_rss = 0

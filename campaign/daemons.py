@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from benchmarks.process import children
+from benchmarks.process import descendants
 
 _ROOT = Path(__file__).resolve().parent.parent
 _STOP_SECONDS = 30
@@ -66,12 +66,12 @@ class Daemon(threading.Thread):
             about_nats = "NATS" in last[0] or "JetStream" in last[0] or "$JS" in last[0]
             said = ("After a traceback: " if crashed else "") + last[0]
             self.exits.append(Exit(process.returncode, said, about_nats and not (was_ready or crashed)))
-            failures = sum(not each.failed_start for each in self.exits)
+            failures = len([each for each in self.exits if not each.failed_start])
             self.given_up = "--accept" in last[0] or failures >= _MOST_FAILURES
 
     def helpers(self) -> list[int]:
         with suppress(OSError):  # It has ended.
-            return children(self.process.pid)
+            return descendants(self.process.pid)
         return []
 
     @contextmanager

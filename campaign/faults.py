@@ -23,7 +23,8 @@ class Turn:
     def traffic(self, *, partway: bool = True) -> None:
         """Returns part of the way through this turn's deliveries, or else at the first."""
         delivered = self.leg.witness.delivered
-        wanted = delivered.count + 1 + int(self.messages * self.random.uniform(0, 0.7) * partway)
+        share = self.random.uniform(0, 0.7)
+        wanted = delivered.count + 1 + (int(self.messages * share) if partway else 0)
         self.leg.publisher.target += self.messages
         until(lambda: delivered.count >= wanted, 10 if partway else 3, 0.005)
 
@@ -56,10 +57,11 @@ def freeze(turn: Turn) -> None:
 
 
 def helper_lost(turn: Turn) -> bool:
-    """A daemon's helper process freezes with work in hand, and then goes on or dies."""
+    """A daemon's workers and their forker freeze with work in hand, and then each goes on or dies."""
     helpers = turn.daemon().helpers()
     for pid in helpers:
-        os.kill(pid, signal.SIGSTOP)
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP)
     turn.traffic()
     turn.pause()
     for pid in helpers:

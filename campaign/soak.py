@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.process import children
+from benchmarks.process import descendants
 from campaign.leg import Leg
 from campaign.rig import Rig
 from campaign.verdict import judge, keep_logs
@@ -86,7 +86,7 @@ def _sample(leg: Leg, pid: int) -> Sample:
     readings: list[Sample] = []
     process = Path(f"/proc/{pid}")
     for _ in range(4):
-        status, *helpers = map(_status, [pid, *children(pid)])
+        status, *helpers = map(_status, [pid, *descendants(pid)])
         readings.append(
             {
                 # Not all that is resident: the kernel can take back a program's code, which would hide a leak.

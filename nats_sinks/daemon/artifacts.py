@@ -4,33 +4,40 @@ import asyncio
 import time
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import NamedTuple
 
+from nats_sinks.common.retry import Retrier
 from nats_sinks.config.protection import ArtifactsConfig
-from nats_sinks.daemon.intake import Intake
-from nats_sinks.daemon.retry import Retrier
+from nats_sinks.daemon.in_flight import InFlight
 from nats_sinks.daemon.tasks import Tasks
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.objects import Bucket, ObjectInfo
+from nats_sinks.records.batch import Batch, Derive
 from nats_sinks.records.envelope import Delivery
-from nats_sinks.records.packed import pack
-from nats_sinks.records.record import Artifact, DeliveryId, Record, delivery_id
+from nats_sinks.records.record import Artifact, Record
 from nats_sinks.store.artifact_files import ArtifactFiles, Download
 
 MISSING = "artifact_missing"
 
 _DOWNLOADS = 4
 _WRITE_BYTES = 2 * 2**20
-_MAX_HELD_BYTES = 32 * 2**20
-_OVERHEAD_BYTES = 4096
 
-Fault = tuple[str, str]
+
+class Fault(NamedTuple):
+    """Why a manifest is quarantined."""
+
+    reason: str
+    detail: str
 
 
 class Fetcher:
     def __init__(self, connection: Connection, config: ArtifactsConfig) -> None:
         self.bucket, self.files = Bucket(connection, config.bucket), ArtifactFiles(config.directory)
         self._downloads = asyncio.Semaphore(_DOWNLOADS)
-        self._missing = MISSING, f"the object store {config.bucket} does not have the object that the manifest names"
+        self._missing = Fault(
+            MISSING, f"the object store {config.bucket} does not have the object that the manifest names"
+        )
 
     async def start(self) -> None:
         await self.bucket.require()
@@ -48,7 +55,7 @@ class Fetcher:
         if (info := await self.bucket.info(artifact.name)) is None:
             return self._missing
         if artifact.size not in (None, info.size):
-            return "artifact_mismatch", "the object's size is not the manifest's"
+            return Fault("artifact_mismatch", "the object's size is not the manifest's")
         if dry_run:
             return None
         async with self._downloads:
@@ -68,66 +75,56 @@ class Fetcher:
             if download.size != info.size:
                 return self._missing
             if not await run(disk, download.keep, sha256):
-                return "artifact_mismatch", "the object's SHA-256 is not the manifest's"
+                return Fault("artifact_mismatch", "the object's SHA-256 is not the manifest's")
         return None
 
 
-def _weight(delivery: Delivery) -> int:
-    return len(delivery.headers) + len(delivery.body) + _OVERHEAD_BYTES
-
-
 class Manifests:
-    """Holds each manifest until its object is settled, then passes it on to the intake."""
+    """Settles each manifest's object, and then passes the manifest on. All share one retrier."""
 
     def __init__(
         self,
         fetcher: Fetcher,
+        *,
         wait_seconds: float,
         dead_letter_subject: str | None,
-        intake: Intake,
+        in_flight: InFlight,
+        derive: Derive,
         tasks: Tasks,
         retrier: Retrier,
         is_recorded: Callable[[Delivery], Awaitable[bool]],
     ) -> None:
-        self._fetcher, self._wait_seconds, self._intake, self._tasks = fetcher, wait_seconds, intake, tasks
+        self._fetcher, self._wait_seconds, self._dead_letter_subject = fetcher, wait_seconds, dead_letter_subject
+        self._in_flight, self._derive, self._tasks = in_flight, derive, tasks
         self._retrier, self._is_recorded = retrier, is_recorded
-        self._dead_letter_subject = dead_letter_subject
-        self._held: dict[DeliveryId, Delivery] = {}
-        self._bytes = 0
+        self._asking_store = asyncio.Lock()
 
     def take_out(self, deliveries: list[Delivery], records: list[Record]) -> tuple[list[Delivery], list[Record]]:
         """Keep the manifests, and return the other messages."""
-        others: tuple[list[Delivery], list[Record]] = [], []
+        other_deliveries, other_records = [], []
         for delivery, record in zip(deliveries, records, strict=True):
-            if record.artifact:
-                self._hold(delivery, record, record.artifact)
-            else:
-                others[0].append(delivery)
-                others[1].append(record)
-        return others
-
-    def _hold(self, delivery: Delivery, record: Record, artifact: Artifact) -> None:
-        """Those that do not fit are let go without an ACK, and so come again: no other message waits for them."""
-        if delivery_id(delivery) not in self._held and self._bytes < _MAX_HELD_BYTES:
-            self._held[delivery_id(delivery)] = delivery
-            self._bytes += _weight(delivery)
-            self._tasks.start(self._settle(delivery, record, artifact))
-
-    def held(self) -> list[Delivery]:
-        return list(self._held.values())
+            if record.artifact is None:
+                other_deliveries.append(delivery)
+                other_records.append(record)
+            elif self._in_flight.hold_manifest(delivery):
+                self._tasks.start(self._settle(delivery, record, record.artifact))
+        return other_deliveries, other_records
 
     async def _settle(self, delivery: Delivery, record: Record, artifact: Artifact) -> None:
-        async def fetch() -> Fault | None:
-            return await self._fetcher.fetch(artifact)
-
+        async with self._asking_store:  # So that a commit waits behind one of these lookups at most.
+            recorded = await self._is_recorded(delivery)
         # A redelivery's verdict stands, and must not bring back an object that was erased.
-        if not await self._is_recorded(delivery):
-            deadline, pause = time.monotonic() + self._wait_seconds, 0.1
-            while (fault := await self._retrier(fetch)) and fault[0] == MISSING and time.monotonic() < deadline:
-                await asyncio.sleep(min(pause := min(2 * pause, 2), deadline - time.monotonic()))
-            if fault:
-                record.quarantine(*fault, self._dead_letter_subject)
-                record.artifact = record.series = None
-        self._intake.add(pack([delivery], [record]))
-        del self._held[delivery_id(delivery)]
-        self._bytes -= _weight(delivery)
+        if not recorded and (fault := await self._fetch_patiently(artifact)):
+            record.quarantine(fault.reason, fault.detail, self._dead_letter_subject)
+            record.artifact = record.series = None
+        self._in_flight.fetched(delivery, Batch.of([record], self._derive, [delivery]))
+
+    async def _fetch_patiently(self, artifact: Artifact) -> Fault | None:
+        """Fetch an object, and give one that is missing `wait_seconds` to arrive."""
+        deadline, pause = time.monotonic() + self._wait_seconds, 0.2
+        while True:
+            fault = await self._retrier(partial(self._fetcher.fetch, artifact))
+            if fault is None or fault.reason != MISSING or time.monotonic() >= deadline:
+                return fault
+            await asyncio.sleep(min(pause, deadline - time.monotonic()))
+            pause = min(2 * pause, 2)

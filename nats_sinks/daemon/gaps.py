@@ -1,119 +1,166 @@
-"""Notices messages that left the stream before they reached any log, and enters that in ours."""
+"""Works out which messages left the stream before they reached any log. No I/O: `gap_watch.py` does that.
 
-from collections.abc import Callable, Iterable
+A jump in sequence proves nothing: workers, filters and redeliveries all cause those. So this considers only sequences
+that can no longer be delivered, and has the store asked about them.
+
+There are two states. Before the first look at the server there is no `Tracking`. After it there is one, for one
+source: a consumer as it was created, and whether its filter covers the stream.
+
+    State     Event                        Call          Enters in the log                    Next state
+    none      a look                       `begin`       `source`, unless the log has it      tracking
+    tracking  a look at another source     `begin`       `source`, unless the log has it      tracking, anew
+    tracking  a batch is committed         `committed`                                        more is known
+    tracking  a look at the same source    `suspects`,   `gap`, for the suspects that no log
+                                           `advance`     and no earlier gap has               the floor rises
+
+Invariants:
+
+1. Each sequence from the source's first up to the floor is in a log, in a gap notice, in flight, or was never ours.
+2. While the source stays the same, the floor only rises, and only after the gaps below it are durable.
+3. A sequence counts as stored only with a JetStream time of at least `since_ns`, since a recreated stream repeats it.
+4. A gap is exact only if the filter covers the stream. Otherwise it is an upper bound.
+"""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from nats_sinks.common import ranges
+from nats_sinks.common.ranges import Range
 from nats_sinks.common.times import parse_time
-from nats_sinks.daemon.observer import Observer
-from nats_sinks.daemon.sink_thread import SinkThread
-from nats_sinks.jetstream.connection import Connection
-from nats_sinks.jetstream.consumer import Consumer, ConsumerInfo
-from nats_sinks.jetstream.streams import StreamInfo, stream_info
-from nats_sinks.records.packed import InFlight
-from nats_sinks.records.record import Notice, Ref
-from nats_sinks.store.contract import Store
+from nats_sinks.jetstream.consumer import ConsumerInfo
+from nats_sinks.jetstream.streams import StreamInfo
+from nats_sinks.records.record import Notice
 
 _MAX_RANGES_IN_NOTICE = 1000
 
 
-class GapWatch:
-    """A jump in sequence proves nothing: workers, filters and redeliveries all cause those.
+class Look(NamedTuple):
+    """What the server said of the consumer, and after that of the stream."""
 
-    So this looks only at sequences that can no longer be delivered, and asks the store about them.
-    """
+    consumer_name: str
+    consumer: ConsumerInfo
+    stream: StreamInfo
 
-    def __init__(
-        self, connection: Connection, consumer: Consumer, store: Store, thread: SinkThread, observer: Observer
-    ) -> None:
-        self._connection, self._consumer, self._store = connection, consumer, store
-        self._thread, self._observer = thread, observer
-        self._source: tuple[str, bool] | None = None
-        """When the consumer was made, and whether its filter covers the stream."""
-        self._floor = 0
-        """The first sequence that is not yet accounted for."""
-        self._since_ns = 0
-        self._known: list[ranges.Range] = []
-        """Sequences from the floor on that we committed, or that some gap notice has."""
-        self._last_notice: Ref | None = None
+    @property
+    def exact(self) -> bool:
+        """Whether the consumer gets every message of the stream."""
+        skips = self.consumer.config["deliver_policy"] == "last_per_subject"
+        return self.stream.covered_by(self.consumer.filters) and not skips
 
-    def committed(self, deliveries: Iterable[InFlight]) -> None:
-        self._known += ranges.from_numbers([delivery.stream_sequence for delivery in deliveries])
+    @property
+    def identity(self) -> dict[str, str]:
+        """The fields by which a `source` notice names this consumer."""
+        return {"stream": self.stream.name, "consumer": self.consumer_name, "created": self.consumer.created}
 
-    async def check(self, held: Callable[[], list[InFlight]]) -> None:
-        # The consumer first: what it had finished cannot have been removed unread later.
-        consumer = await self._consumer.refresh()
-        stream = await stream_info(self._connection, self._consumer.stream)
-        exact = stream.covered_by(consumer.filters) and consumer.config["deliver_policy"] != "last_per_subject"
-        if (consumer.created, exact) != self._source:
-            await self._thread.until_done(lambda: self._enter_source(consumer, stream, exact))
-            self._source, self._known = (consumer.created, exact), []
-        last = max(consumer.done_through, stream.first - 1)
-        if exact:
-            suspect = last if stream.has_holes else stream.first - 1
+    @property
+    def settled_through(self) -> int:
+        """No message up to this sequence can be delivered any more."""
+        return max(self.consumer.done_through, self.stream.first - 1)
+
+
+class History(NamedTuple):
+    """What the store says of a stream."""
+
+    source: Notice | None
+    """The last `source` notice with the look's identity."""
+    latest_at_ns: int
+    latest_sequence: int
+    """The newest message in any log. Both are 0 if there is none."""
+    gaps: Sequence[Notice]
+    """Needed only if `scope_changed`."""
+
+
+@dataclass
+class Tracking:
+    stream: str
+    created: str
+    exact: bool
+    since_ns: int
+    floor: int
+    """The first sequence that is not yet accounted for."""
+    known: list[Range] = field(default_factory=list)
+    """Sequences from the floor on that we committed."""
+
+    def is_for(self, look: Look) -> bool:
+        return (self.created, self.exact) == (look.consumer.created, look.exact)
+
+    def committed(self, sequences: Iterable[int]) -> None:
+        self.known += ranges.from_numbers(sequences)
+
+    def suspects(self, look: Look, in_flight: Iterable[int]) -> list[Range]:
+        """Return the sequences that may have left the stream unread, for all that this worker knows."""
+        if self.exact and look.stream.has_holes:
+            last = look.settled_through
+        elif self.exact or look.stream.config.get("retention") == "limits":
+            last = look.stream.first - 1
         else:
-            # Other subjects leave a work queue or an interest stream all the time.
-            suspect = stream.first - 1 if stream.config.get("retention") == "limits" else 0
-        coming = ranges.from_numbers(delivery.stream_sequence for delivery in held())
-        if holes := ranges.holes(self._floor, suspect, self._known + coming):
-            gap = await self._thread.until_done(lambda: self._enter_gap(holes, exact))
-            if gap:
-                self._observer.gap(stream.name, gap, exact=exact)
-        self._floor = max(self._floor, last + 1)
-        self._known = [span for span in ranges.merge(self._known) if span[1] >= self._floor]
+            return []  # Other subjects leave a work queue or an interest stream all the time.
+        return ranges.holes(self.floor, last, self.known + ranges.from_numbers(in_flight))
 
-    def _enter_source(self, consumer: ConsumerInfo, stream: StreamInfo, exact: bool) -> None:
-        """A `source` notice says from which sequence on this store answers for the stream."""
-        this = {"stream": stream.name, "consumer": self._consumer.name, "created": consumer.created}
-        sources = [notice for _, notice in self._store.notices("source") if this.items() <= notice.data.items()]
-        known = source = sources[-1] if sources else None
-        at_ns, sequence = self._store.latest(stream.name) or (0, 0)
-        start = max(stream.first, consumer.done_through + 1)
-        if source and source.data["complete"] != exact:
-            # The filter or the stream's subjects changed at some time since we last looked. Claim nothing for that.
-            first = start if exact else self._unchecked_from(source, at_ns, sequence)
-            first = max(first, source.data["first_sequence"])
-            changes = {"complete": exact, "filters": consumer.filters, "first_sequence": first}
-            self._store.add_notices([source := Notice.of("source", **source.data | changes)])
-        elif source is None:
-            source = Notice.of(
-                "source",
-                **this,
-                complete=exact,
-                filters=consumer.filters,
-                first_sequence=start,
-                stream_first=stream.first,
-                stream_first_at_ns=stream.first_at_ns or parse_time(consumer.created),
-                maybe_recreated=stream.may_be_new_since(at_ns, sequence),
-            )
-            self._store.add_notices([source])
-        self._floor, self._since_ns = source.data["first_sequence"], source.data["stream_first_at_ns"]
-        self._last_notice = None
-        if 0 < sequence <= stream.last:
-            if known and at_ns >= self._since_ns:
-                self._floor = max(self._floor, sequence + 1)
-            elif not known:  # A new consumer on an old stream: what left in between is a gap too.
-                self._floor = min(self._floor, sequence + 1)
+    def gap(self, suspects: list[Range], stored: list[Range], earlier: Iterable[Notice]) -> list[Range]:
+        """Return the suspects that are neither stored nor in an earlier gap notice."""
+        first, last = suspects[0][0], suspects[-1][1]
+        unsuspected = ranges.holes(first, last, suspects)
+        return ranges.holes(first, last, unsuspected + stored + _gap_ranges(earlier, self.stream, self.since_ns))
 
-    def _unchecked_from(self, source: Notice, at_ns: int, sequence: int) -> int:
-        """The first sequence that no check under this source has accounted for, given the store's latest message."""
-        if self._source:
-            return self._floor
-        stream, since_ns = self._consumer.stream, source.data["stream_first_at_ns"]
-        gaps = (notice.data for _, notice in self._store.notices("gap"))
-        ends = [gap["sequences"][-1][1] for gap in gaps if (gap["stream"], gap["since_ns"]) == (stream, since_ns)]
-        return max([sequence if at_ns >= since_ns else 0, *ends]) + 1
-
-    def _enter_gap(self, holes: list[ranges.Range], exact: bool) -> list[ranges.Range]:
-        stream, first, last = self._consumer.stream, holes[0][0], holes[-1][1]
-        present = self._store.sequences(stream, first, last, self._since_ns)
-        newest = self._last_notice
-        for newest, notice in self._store.notices("gap", self._last_notice):  # noqa: B007
-            if (notice.data["stream"], notice.data["since_ns"]) == (stream, self._since_ns):
-                present += [(start, end) for start, end in notice.data["sequences"]]
-        gap = ranges.holes(first, last, present + ranges.holes(first, last, holes))
+    def gap_notices(self, gap: list[Range]) -> list[Notice]:
         pieces = (gap[at : at + _MAX_RANGES_IN_NOTICE] for at in range(0, len(gap), _MAX_RANGES_IN_NOTICE))
-        about = {"stream": stream, "since_ns": self._since_ns, "exact": exact}
-        if notices := [Notice.of("gap", **about, count=ranges.count(piece), sequences=piece) for piece in pieces]:
-            self._store.add_notices(notices)
-        self._last_notice = newest
-        return gap
+        about = {"stream": self.stream, "since_ns": self.since_ns, "exact": self.exact}
+        return [Notice.of("gap", **about, count=ranges.count(piece), sequences=piece) for piece in pieces]
+
+    def advance(self, look: Look) -> None:
+        self.floor = max(self.floor, look.settled_through + 1)
+        self.known = [(first, last) for first, last in ranges.merge(self.known) if last >= self.floor]
+
+
+def scope_changed(source: Notice | None, look: Look) -> bool:
+    """Whether the filter has begun or ceased to cover the stream since the source was entered."""
+    return source is not None and source.data["complete"] != look.exact
+
+
+def begin(look: Look, history: History, before: Tracking | None) -> tuple[Tracking, Notice | None]:
+    """Return the new state, and any `source` notice that must be durable first.
+
+    A `source` notice says from which sequence on this store answers for the stream.
+    """
+    source = _source(look, history, before)
+    floor, since_ns = source.data["first_sequence"], source.data["stream_first_at_ns"]
+    if 0 < history.latest_sequence <= look.stream.last:
+        if history.source is None:  # A new consumer on an old stream: what left in between is a gap too.
+            floor = min(floor, history.latest_sequence + 1)
+        elif history.latest_at_ns >= since_ns:
+            floor = max(floor, history.latest_sequence + 1)
+    tracking = Tracking(look.stream.name, look.consumer.created, exact=look.exact, since_ns=since_ns, floor=floor)
+    return tracking, None if source is history.source else source
+
+
+def _source(look: Look, history: History, before: Tracking | None) -> Notice:
+    scope = {"complete": look.exact, "filters": look.consumer.filters}
+    if (source := history.source) is None:
+        return Notice.of(
+            "source",
+            **look.identity,
+            **scope,
+            first_sequence=look.settled_through + 1,
+            stream_first=look.stream.first,
+            stream_first_at_ns=look.stream.first_at_ns or parse_time(look.consumer.created),
+            maybe_recreated=look.stream.may_be_new_since(history.latest_at_ns, history.latest_sequence),
+        )
+    if not scope_changed(source, look):
+        return source
+    # We do not know when it changed, so nothing exact is claimed for the time since the last look.
+    if look.exact:
+        first = look.settled_through + 1
+    elif before:
+        first = before.floor
+    else:
+        since_ns = source.data["stream_first_at_ns"]
+        stored_through = history.latest_sequence if history.latest_at_ns >= since_ns else 0
+        first = max([stored_through, *(last for _, last in _gap_ranges(history.gaps, look.stream.name, since_ns))]) + 1
+    return Notice.of("source", **source.data | scope | {"first_sequence": max(first, source.data["first_sequence"])})
+
+
+def _gap_ranges(notices: Iterable[Notice], stream: str, since_ns: int) -> list[Range]:
+    ours = (each.data for each in notices if (each.data["stream"], each.data["since_ns"]) == (stream, since_ns))
+    return [(first, last) for gap in ours for first, last in gap["sequences"]]

@@ -2,11 +2,11 @@
 
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 from nats_sinks.daemon.observer import Observer, Pulse
-from nats_sinks.records.packed import Packed
+from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
 
 LOOP_STUCK_SECONDS = 30
@@ -21,7 +21,7 @@ STATES = (*READY, "starting", "stopping", "store_unavailable", "nats_unavailable
 
 
 class Health(Observer):
-    """Written on the event loop and read from other threads, so that it can say when the loop has stopped."""
+    """The daemon's state. It is read from other threads, so that it can say when the event loop has stopped."""
 
     def __init__(self) -> None:
         self._pulse = Pulse(connected=False, pending=0, unacknowledged=0, busy_seconds=0)
@@ -39,8 +39,8 @@ class Health(Observer):
     def stopping(self) -> None:
         self._stopping = True
 
-    def committed(self, records: Sequence[Packed], outcomes: Mapping[int, Outcome], seconds: float) -> None:
-        self._committed += len(records)
+    def committed(self, batch: Batch, outcomes: Mapping[int, Outcome], seconds: float) -> None:
+        self._committed += len(batch)
         self._progress_at = time.monotonic()
 
     def holding(self, what: str, error: BaseException) -> None:

@@ -1,5 +1,6 @@
 """What a rejected message looks like on the dead-letter stream. No I/O."""
 
+import math
 from hashlib import sha256
 from typing import Any
 
@@ -19,7 +20,10 @@ _MALFORMED = {"marking_ambiguous", "mission_metadata_invalid", "security_labels_
 
 
 def letters_for(record: Record, outcome: Outcome, reply: bytes, max_body: int) -> list[Letter]:
-    """The publisher's headers travel in the body. Sent live, some would make the stream drop or wipe letters."""
+    """Return a message's letter, or its chunks.
+
+    The publisher's headers travel in the body. Sent as headers, some would make the stream drop or wipe letters.
+    """
     error_type = "ValidationError" if outcome.reason in _MALFORMED else "PolicyViolationError"
     subject = printable(record.subject, 200).encode("ascii", "backslashreplace").decode()[:1000]
     headers = {"Nats-Sinks-Error-Type": error_type, "Nats-Sinks-Original-Subject": subject}
@@ -53,9 +57,9 @@ def letters_for(record: Record, outcome: Outcome, reply: bytes, max_body: int) -
 
 
 def _in_chunks(whole: Letter, about: dict[str, Any], max_body: int) -> list[Letter]:
-    """The store has none of an excluded message, so the DLQ must get it all."""
+    """Split a letter that is too large. The store has none of an excluded message, so the DLQ must get it all."""
     size = max(64, (max_body - len(encode(about)) - 200) * 3 // 4)
-    count, digest = -(-len(whole.body) // size), sha256(whole.body).hexdigest()
+    count, digest = math.ceil(len(whole.body) / size), sha256(whole.body).hexdigest()
     # Another attempt may differ, for instance in its nonce. The digest keeps the two sets of chunks apart.
     return [
         Letter(

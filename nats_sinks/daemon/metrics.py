@@ -14,17 +14,17 @@ from nats_sinks.common import ranges
 from nats_sinks.config.model import MetricsConfig
 from nats_sinks.daemon.health import READY, STATES, Health
 from nats_sinks.daemon.observer import Observer, Pulse
-from nats_sinks.records.packed import InFlight, Packed
+from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
 
 _LATENCY_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _AGE_SECONDS = (0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 21_600, 86_400)
 _MAX_REASONS = 50  # Another sink can make up its own.
-_DESTINATIONS = ("store", "dlq", "artifacts")
+_DESTINATIONS = ("store", "dlq", "artifacts", "checkpoints")
 
 
 class _Histogram(Collector):
-    """Takes a batch at once. The library's own would cost a lock and two microseconds a message."""
+    """A histogram that takes a batch at once. The library's own would cost a lock and two microseconds a message."""
 
     def __init__(self, name: str, about: str, bounds: Sequence[float], registry: CollectorRegistry) -> None:
         self._name, self._about, self._bounds = f"nats_sinks_{name}_seconds", about, (*bounds, float("inf"))
@@ -44,7 +44,7 @@ class _Histogram(Collector):
 
 
 class _State(Collector):
-    """Asks at each scrape, since a daemon that is stuck sends no events."""
+    """Reads the state at each scrape, since a daemon that is stuck sends no events."""
 
     def __init__(self, health: Health) -> None:
         self._health = health
@@ -111,35 +111,39 @@ class Metrics(Observer):
     def fetched(self, count: int) -> None:
         self._fetched.inc(count)
 
-    def committed(self, records: Sequence[Packed], outcomes: Mapping[int, Outcome], seconds: float) -> None:
+    def committed(self, batch: Batch, outcomes: Mapping[int, Outcome], seconds: float) -> None:
         self._commit.observe([int(seconds * 1e9)])
         self._last_commit.set_to_current_time()
-        self._outcomes.labels("stored").inc(len(records) - len(outcomes))
-        tally = Tally(("redelivered", None) if each.redelivered else each[:2] for each in outcomes.values())
+        self._outcomes.labels("stored").inc(len(batch) - len(outcomes))
+        tally = Tally(
+            ("redelivered", None) if each.redelivered else (each.status, each.reason) for each in outcomes.values()
+        )
         for (outcome, reason), count in tally.items():
             self._outcomes.labels(outcome).inc(count)
             if outcome == "quarantined" and reason:
                 if len(self._seen_reasons) < _MAX_REASONS:
                     self._seen_reasons.add(reason)
                 self._reasons.labels(reason if reason in self._seen_reasons else "other").inc(count)
-        self._written.inc(len(records) - tally["redelivered", None])
+        self._written.inc(len(batch) - tally["redelivered", None])
         if self._stale_ns is not None:
             again = {at for at, outcome in outcomes.items() if outcome.redelivered}
-            self._observe_freshness([record for at, record in enumerate(records) if at not in again], self._stale_ns)
+            fresh = batch.select([at for at in range(len(batch)) if at not in again]) if again else batch
+            self._observe_freshness(fresh, self._stale_ns)
 
-    def _observe_freshness(self, records: list[Packed], stale_ns: float) -> None:
+    def _observe_freshness(self, batch: Batch, stale_ns: float) -> None:
         now = time.time_ns()
-        created = [each.jetstream_at_ns if each.created_at_ns is None else each.created_at_ns for each in records]
-        ages = [record.received_at_ns - at for record, at in zip(records, created, strict=True)]
+        times = zip(batch.created_times, batch.jetstream_times, strict=True)
+        created = [jetstream_at if created_at is None else created_at for created_at, jetstream_at in times]
+        ages = [received_at - at for received_at, at in zip(batch.received_times, created, strict=True)]
         self._skew.observe([-age for age in ages if age < 0])
         self._at_receive.observe([age if age > 0 else 0 for age in ages])
         self._at_store.observe(at_store := sorted([now - at if at < now else 0 for at in created]))
         self._stale.inc(len(at_store) - bisect_right(at_store, stale_ns))
 
-    def acked(self, deliveries: Sequence[InFlight]) -> None:
+    def acked(self, batch: Batch) -> None:
         now = time.time_ns()
-        self._acked.inc(len(deliveries))
-        self._ack.observe([now - delivery.received_at_ns for delivery in deliveries])
+        self._acked.inc(len(batch))
+        self._ack.observe([now - received_at for received_at in batch.received_times])
 
     def dead_lettered(self, count: int) -> None:
         self._dead_lettered.inc(count)

@@ -1,10 +1,10 @@
 """What the daemon tells those who watch it. Logs and metrics both hang on these events."""
 
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
 
 from nats_sinks.common.ranges import Range
-from nats_sinks.records.packed import InFlight, Packed
+from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
 
 
@@ -24,15 +24,15 @@ class Observer:
 
     def fetched(self, count: int) -> None: ...
 
-    def committed(self, records: Sequence[Packed], outcomes: Mapping[int, Outcome], seconds: float) -> None:
+    def committed(self, batch: Batch, outcomes: Mapping[int, Outcome], seconds: float) -> None:
         """`outcomes` has every record that was not simply stored, by position."""
 
-    def acked(self, deliveries: Sequence[InFlight]) -> None: ...
+    def acked(self, batch: Batch) -> None: ...
 
     def dead_lettered(self, count: int) -> None: ...
 
     def holding(self, what: str, error: BaseException) -> None:
-        """An attempt to use the `store`, the `dlq` or the `artifacts` failed, and will be repeated."""
+        """An attempt to use the `store`, the `dlq`, the `artifacts` or a follower failed, and will be repeated."""
 
     def resumed(self, what: str) -> None: ...
 
@@ -50,6 +50,14 @@ class Observers(Observer):
     """Passes each event on to several."""
 
     def __init__(self, *observers: Observer) -> None:
-        for event in filter(lambda name: not name.startswith("_"), vars(Observer)):
-            handlers = [getattr(observer, event) for observer in observers]
-            setattr(self, event, lambda *a, _handlers=handlers, **k: [handle(*a, **k) for handle in _handlers])
+        for event in vars(Observer):
+            if not event.startswith("_"):
+                setattr(self, event, _calling_all([getattr(observer, event) for observer in observers]))
+
+
+def _calling_all(handlers: list[Callable[..., None]]) -> Callable[..., None]:
+    def call(*arguments: Any, **keywords: Any) -> None:
+        for handler in handlers:
+            handler(*arguments, **keywords)
+
+    return call

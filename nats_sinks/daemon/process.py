@@ -15,10 +15,11 @@ from nats_sinks.daemon.health import Health
 from nats_sinks.daemon.observer import Observer
 from nats_sinks.daemon.runner import Runner
 from nats_sinks.daemon.systemd import SystemdNotifier
+from nats_sinks.daemon.workers import usable_cores
 
 
 def _keep_freed_memory() -> None:
-    """glibc would return each batch's buffers to the kernel, and fault them in again, which is slow."""
+    """Keep glibc from returning each batch's buffers to the kernel, since faulting them in again is slow."""
     trim_threshold, mmap_threshold, arena_max = -1, -3, -8
     with suppress(AttributeError):  # Another C library.
         mallopt = ctypes.CDLL(None).mallopt
@@ -40,8 +41,8 @@ def serve(config: Config, *, drain: bool) -> None:
 
         observers.append(metrics := Metrics(config.metrics, health))
         endpoints = serving(config.metrics, metrics.registry, health)
-    gc.freeze()  # Or the helper's collections would copy every page that it shares with us.
-    fork = config.delivery.helper_process and sys.platform == "linux" and len(os.sched_getaffinity(0)) > 1
+    gc.freeze()  # Or our collections would copy every page that we share with the helper processes.
+    fork = config.delivery.helper_process and sys.platform == "linux" and usable_cores() > 1
     runner = Runner(config, observers=observers, fork=fork)
     with endpoints:  # Its thread starts after the fork.
         uvloop.run(_run(runner, drain))

@@ -3,23 +3,25 @@
 import logging
 import time
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
 from nats_sinks.common import ranges
 from nats_sinks.daemon.observer import Observer, Pulse
 from nats_sinks.errors import CustodyError
-from nats_sinks.records.packed import Packed
+from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
 
 _SUMMARY_SECONDS = 60
 _QUARANTINE_LINES_PER_SUMMARY = 10
 _REPEAT_FAULT_SECONDS = 30
+_HELD = {"store": "messages", "dlq": "rejected messages", "artifacts": "manifests"}
+_NAMES = {"store": "store", "dlq": "dead-letter stream", "artifacts": "artifact store"}
 
 logger = logging.getLogger(__name__)
 
 
 def describe_error(error: BaseException) -> str:
-    """Someone else's exception may quote a message, so only the system's and ours are shown whole."""
+    """Return the text of our errors and the system's. Of any other only the type, as it may quote a message."""
     return str(error) if isinstance(error, CustodyError | OSError) else f"{type(error).__name__} from the sink."
 
 
@@ -40,9 +42,9 @@ class Reporter(Observer):
     def started(self, source: str, destination: str) -> None:
         logger.info("Connected to %s. Writing to %s.", source, destination)
 
-    def committed(self, records: Sequence[Packed], outcomes: Mapping[int, Outcome], seconds: float) -> None:
-        logger.debug("Committed %d messages in %.1f ms.", len(records), seconds * 1000)
-        self._total["stored"] += len(records) - len(outcomes)
+    def committed(self, batch: Batch, outcomes: Mapping[int, Outcome], seconds: float) -> None:
+        logger.debug("Committed %d messages in %.1f ms.", len(batch), seconds * 1000)
+        self._total["stored"] += len(batch) - len(outcomes)
         for position, outcome in outcomes.items():
             status = "redelivered" if outcome.redelivered else outcome.status
             self._total[status] += 1
@@ -52,22 +54,19 @@ class Reporter(Observer):
             if self._quarantine_lines > _QUARANTINE_LINES_PER_SUMMARY:
                 self._unlisted[outcome.reason] += 1
             else:
-                stream, sequence = records[position].stream, records[position].stream_sequence
+                stream, sequence = batch.streams[position], batch.sequences[position]
                 logger.warning("Quarantined %s #%d: %s: %s.", stream, sequence, outcome.reason, outcome.detail)
 
     def holding(self, what: str, error: BaseException) -> None:
         cause, now = describe_error(error), time.monotonic()
         told, told_at = self._faults.get(what, ("", 0.0))
         if cause != told or now - told_at > _REPEAT_FAULT_SECONDS:
-            held = {"dlq": "rejected messages", "artifacts": "manifests"}.get(what, "messages")
-            logger.error("Holding %s and retrying. %s", held, cause)
+            logger.error("Holding %s and retrying. %s", _HELD.get(what, what), cause)
             self._faults[what] = cause, now
 
     def resumed(self, what: str) -> None:
         if self._faults.pop(what, None):
-            logger.info(
-                "The %s works again.", {"dlq": "dead-letter stream", "artifacts": "artifact store"}.get(what, what)
-            )
+            logger.info("The %s works again.", _NAMES.get(what, f"follower for {what}"))
 
     def gap(self, stream: str, sequences: list[ranges.Range], *, exact: bool) -> None:
         count = f"{ranges.count(sequences)} messages" if exact else f"up to {ranges.count(sequences)} of our messages"

@@ -1,9 +1,10 @@
 """Moves messages from JetStream to a sink.
 
-The ACK rule is all in `_commit` and `_publish_rejects`:
+The ACK rule is all in `_commit`, `_needing_letters` and `_publish_rejects`:
 
-1. A message is acknowledged only after the sink's write has returned for it.
-2. If its verdict is `quarantined` and there is a DLQ, only after the DLQ has confirmed it too.
+1. A message is acknowledged only after `append` has returned for it.
+2. If there is a DLQ and its verdict is `quarantined`, only after the DLQ has confirmed it too. The same holds for an
+   excluded message whose record was erased before it came again, since its letter is its only copy.
 3. Any other fault holds the message. Nothing here ever terminates or drops one.
 """
 
@@ -13,30 +14,35 @@ from collections.abc import Mapping, Sequence
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 
+from nats_sinks.admission.admit import Admission
 from nats_sinks.admission.policy import EXCLUDED
+from nats_sinks.common.call_thread import CallThread
+from nats_sinks.common.retry import Retrier
 from nats_sinks.config.model import Config
-from nats_sinks.daemon.admitter import AdmissionPool
+from nats_sinks.config.protection import ArtifactsConfig
+from nats_sinks.daemon.admission_pool import AdmissionPool, worker_count
 from nats_sinks.daemon.artifacts import Fetcher, Manifests
-from nats_sinks.daemon.gaps import GapWatch
-from nats_sinks.daemon.heads import HeadPublisher, refuse_loop
-from nats_sinks.daemon.intake import Intake
+from nats_sinks.daemon.gap_watch import GapWatch
+from nats_sinks.daemon.in_flight import InFlight, Reject
+from nats_sinks.daemon.letters_sent import LettersSent
 from nats_sinks.daemon.observer import Observer, Observers, Pulse
-from nats_sinks.daemon.rejects import Reject, Rejects
+from nats_sinks.daemon.rejects import RejectPublisher
 from nats_sinks.daemon.reporter import Reporter
-from nats_sinks.daemon.retry import Retrier
-from nats_sinks.daemon.sink_thread import SinkThread
 from nats_sinks.daemon.tasks import Tasks
-from nats_sinks.errors import ConfigError, NatsUnavailable, StoreUnavailable
+from nats_sinks.errors import ConfigError, NatsUnavailable
+from nats_sinks.followers import checkpoints
+from nats_sinks.followers.follower import Follower
 from nats_sinks.jetstream.acks import Acker
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.jetstream.dlq import DeadLetterStream
 from nats_sinks.jetstream.pulls import Puller
-from nats_sinks.jetstream.streams import stream_info
+from nats_sinks.jetstream.streams import StreamInfo, stream_info
+from nats_sinks.records.batch import Batch
 from nats_sinks.records.envelope import Delivery
-from nats_sinks.records.packed import InFlight, Packed
 from nats_sinks.records.record import delivery_id
 from nats_sinks.store.contract import Outcome, Sink, Store
+from nats_sinks.store.destination import Destination, SinkDestination, Verdict
 from nats_sinks.store.digest_key import digest_key_for_writing, require_digest_key
 from nats_sinks.store.plugins import make_sink
 
@@ -44,7 +50,7 @@ _TICK_SECONDS = 0.1
 _PULSE_SECONDS = 0.5
 _GAP_CHECK_SECONDS = 2.0
 _FINISH_SECONDS = 5.0
-_CLOSE_SECONDS = 3.0
+_LAST_STEP_SECONDS = 2.0
 
 
 class Runner:
@@ -53,132 +59,199 @@ class Runner:
     def __init__(
         self, config: Config, *, sink: Sink | None = None, observers: Sequence[Observer] = (), fork: bool = False
     ) -> None:
-        """`fork` starts a helper process for backlogs. It is safe only while the program has no other thread."""
+        """`fork` starts helper processes for backlogs. It is safe only while the program has no other thread."""
         self._config = config
         self._observer = Observers(Reporter(), *observers)
         self._digest_key = digest_key_for_writing(config)
-        self._intake = Intake(config.delivery)
-        self._admitter = AdmissionPool(config, self._digest_key, self._intake, with_helper=fork)
+        self._admission = Admission(config, self._digest_key)
         self._sink = sink or make_sink(config)
+        self._destination: Destination = SinkDestination(self._sink)
+        self._thread = CallThread("sink", self._retrier("store"))
+        self._dlq_retrier = self._retrier("dlq")
+        self._in_flight = InFlight(config.delivery)
         self._connection = Connection(config.nats, reads_content=True)
         self._consumer = Consumer(self._connection, config)
         self._acker = Acker(self._connection, self._consumer)
         self._puller = Puller(self._connection, self._consumer, config.delivery, self._take, self._has_room)
-        self._rejects: Rejects | None = None
-        self._heads: HeadPublisher | None = None
         self._gaps: GapWatch | None = None
+        self._letters_sent: LettersSent | None = None
+        self._followers: list[Follower] = []
         self._stopping = asyncio.Event()
         self._tasks = Tasks()
+        # Manifests wait in this process for their objects, so there are no workers with artifacts.
+        workers = worker_count() if fork and not config.artifacts else 0
+        self._pool = AdmissionPool(self._admission, self._destination.derive, self._in_flight, workers)
 
-    async def _commit_batches(self) -> None:
-        while True:
-            await self._commit(await self._intake.next_batch())
-            self._intake.batch_done()
-            self._puller.refill()
+    # The ACK rule
 
-    async def _commit(self, batch: list[Packed]) -> None:
+    async def _commit(self, batch: Batch) -> None:
         started = time.monotonic()
-        changed = await self._thread.until_done(partial(self._sink.write_packed, batch))
-        outcomes = _all_outcomes(batch, changed)
+        outcomes = (await self._thread.until_done(partial(self._destination.append, batch))).outcomes
         self._observer.committed(batch, outcomes, time.monotonic() - started)
         if self._gaps:
-            self._gaps.committed(batch)
-        rejected = {at: outcome for at, outcome in outcomes.items() if outcome.status == "quarantined"}
-        if rejected and self._rejects:
-            for at, outcome in rejected.items():
-                self._rejects.add(self._reject(batch[at], outcome))
-            batch = [message for at, message in enumerate(batch) if at not in rejected]
+            self._gaps.committed(batch.sequences)
+        rejected = self._needing_letters(batch, outcomes)
+        if rejected and self._config.dead_letter.active_subject:
+            for position, outcome in rejected.items():
+                self._hold_for_dlq(batch[position : position + 1], outcome)
+            batch = batch.select([position for position in range(len(batch)) if position not in rejected])
         elif any(outcome.reason == EXCLUDED for outcome in rejected.values()):
             raise ConfigError("A message that policy excluded earlier still needs its DLQ. Set dead_letter.subject.")
         self._observer.acked(await self._acker.ack(batch))
 
-    async def _publish_rejects(self, rejects: Rejects) -> None:
+    @staticmethod
+    def _needing_letters(batch: Batch, outcomes: Mapping[int, Outcome]) -> dict[int, Outcome]:
+        rejected = {}
+        for position, outcome in outcomes.items():
+            if outcome.status == Verdict.QUARANTINED:
+                rejected[position] = outcome
+            elif outcome.status == Verdict.ERASED and batch.excluded[position] and (why := batch.rejections[position]):
+                rejected[position] = Outcome(Verdict.QUARANTINED, why.reason, why.detail)
+        return rejected
+
+    async def _publish_rejects(self, publisher: RejectPublisher) -> None:
         while True:
-            confirmed = await rejects.next_confirmed()
+            confirmed = await publisher.next_confirmed()
             self._observer.dead_lettered(len(confirmed))
             self._observer.acked(await self._acker.ack(confirmed))
-            rejects.release(confirmed)
+            self._in_flight.rejects_done(confirmed)
+            if self._letters_sent:
+                self._letters_sent.acknowledged(confirmed.sequences)
             self._puller.refill()
 
-    def _reject(self, message: Packed, outcome: Outcome) -> Reject:
-        return Reject(message, outcome, self._admitter.admission.whole(message.excluded) if message.excluded else None)
+    # Starting and stopping
 
     def stop(self) -> None:
         """Stop pulling, store what is in hand, and let `run` return."""
         self._stopping.set()
 
     async def run(self, *, drain: bool = False) -> None:
-        """With `drain`, return once what was in the stream at the start is stored. Raises CustodyError."""
-        self._thread = SinkThread(Retrier("store", self._config.delivery, self._observer))
+        """Store messages. With `drain`, return once what the stream had at the start is stored. Raises CustodyError."""
         async with AsyncExitStack() as stack:
-            stack.callback(self._admitter.close)
+            stack.callback(self._pool.close)
             await stack.enter_async_context(self._connection)
-            try:
-                await self._tasks.until_one_ends(self._stopping.wait(), self._start_and_pull(drain))
-                self._observer.stopping()
-                await self._puller.stop()
-                await self._tasks.until_one_ends(self._hands_empty())
-                await self._acker.confirm()
-                if self._heads and not self._thread.retrier.holding:
-                    await self._tasks.until_one_ends(self._heads.publish(), asyncio.sleep(1))
-            finally:
-                await self._shut_down()
+            stack.push_async_callback(self._shut_down)
+            await self._tasks.until_one_ends(self._stopping.wait(), self._start_and_pull(drain))
+            await self._finish()
         self._observer.stopped()
 
     async def _start_and_pull(self, drain: bool) -> None:
         connection, config = self._connection, self._config
+        self._tasks.start(*self._pool.keepers())
         await self._consumer.bind()
         if subject := config.dead_letter.active_subject:
-            stream = await DeadLetterStream.find(connection, subject, self._consumer.info.filters)
-            self._rejects = Rejects(stream, Retrier("dlq", config.delivery, self._observer))
-            self._tasks.start(self._publish_rejects(self._rejects))
-        stream_at_start = await stream_info(connection, config.nats.stream)
+            dlq = await DeadLetterStream.find(connection, subject, self._consumer.info.filters)
+            self._tasks.start(self._publish_rejects(RejectPublisher(dlq, self._in_flight, self._dlq_retrier)))
+        stream = await stream_info(connection, config.nats.stream)
         self._tasks.start(self._pulse(), self._look_at_consumer())
-        await self._thread.until_done(self._sink.start)
+        await self._thread.until_done(self._destination.start)
         if config.artifacts:
-            await (fetcher := Fetcher(connection, config.artifacts)).start()
-            retrier = Retrier("artifacts", config.delivery, self._observer)
-            self._admitter.manifests = Manifests(
-                fetcher,
-                config.artifacts.wait_seconds,
-                config.dead_letter.active_subject,
-                self._intake,
-                self._tasks,
-                retrier,
-                self._is_recorded,
-            )
+            await self._start_artifacts(config.artifacts)
         if isinstance(self._sink, Store):
-            if self._digest_key:
-                await self._thread.until_done(partial(require_digest_key, self._sink, self._digest_key))
-            self._gaps = GapWatch(connection, self._consumer, self._sink, self._thread, self._observer)
-            await self._check_gaps()
-            if subject := config.ledger.checkpoint_subject:
-                refuse_loop(subject, stream_at_start, self._consumer.info.filters)
-                self._heads = HeadPublisher(connection, subject, self._sink, self._thread)
+            await self._start_evidence(self._sink, stream)
         source = f"{connection.address}, stream {config.nats.stream}, consumer {config.nats.consumer}"
-        self._observer.started(source, self._sink.describe())
-        self._tasks.start(self._admitter.collect(), self._commit_batches(), self._puller.watch())
-        self._tasks.start(self._tick(), self._look_at_stream())
-        await (self._drained(stream_at_start.last) if drain else asyncio.Event().wait())
+        self._observer.started(source, await self._thread.until_done(self._sink.describe))
+        self._tasks.start(self._commit_batches(), self._puller.watch(), self._tick(), self._look_for_gaps())
+        await (self._drained(stream.last) if drain else asyncio.Event().wait())
+
+    async def _start_artifacts(self, artifacts: ArtifactsConfig) -> None:
+        fetcher = Fetcher(self._connection, artifacts)
+        await fetcher.start()
+        self._pool.manifests = Manifests(
+            fetcher,
+            wait_seconds=artifacts.wait_seconds,
+            dead_letter_subject=self._config.dead_letter.active_subject,
+            in_flight=self._in_flight,
+            derive=self._destination.derive,
+            tasks=self._tasks,
+            retrier=self._retrier("artifacts"),
+            is_recorded=self._is_recorded,
+        )
+
+    async def _start_evidence(self, store: Store, stream: StreamInfo) -> None:
+        """Start what only a store has: notices of gaps and of letters, and followers."""
+        config = self._config
+        if self._digest_key:
+            await self._thread.until_done(partial(require_digest_key, store, self._digest_key))
+        self._gaps = GapWatch(self._connection, self._consumer, store, self._thread, self._observer)
+        await self._check_gaps()
+        if subject := config.ledger.checkpoint_subject:
+            checkpoints.refuse_loop(subject, stream, self._consumer.info.filters)
+            retrier = self._retrier(checkpoints.NAME)
+            self._followers.append(checkpoints.CheckpointPublisher(self._connection, subject, config, retrier))
+        self._tasks.start(*(follower.follow() for follower in self._followers))
+        if config.dead_letter.active_subject:
+            self._letters_sent = LettersSent(self._consumer, store, self._thread)
+            self._tasks.start(self._letters_sent.keep_up())
+
+    def _retrier(self, what: str) -> Retrier:
+        first_ms, longest_ms = self._config.delivery.retry_backoff_ms, self._config.delivery.retry_backoff_max_ms
+        return Retrier(what, self._observer, first_seconds=first_ms / 1000, longest_seconds=longest_ms / 1000)
+
+    async def _drained(self, last: int) -> None:
+        while True:
+            await asyncio.sleep(0.02)
+            if not self._in_flight.on_main_path:
+                with suppress(NatsUnavailable):
+                    await self._consumer.refresh()
+            info = self._consumer.info
+            if info.done_through >= last or not (info.pending or info.unacknowledged):
+                return await self._check_gaps()
+
+    async def _finish(self) -> None:
+        """Take the steps of a clean stop. None waits long, or for a store that is down."""
+        self._observer.stopping()
+        await self._puller.stop()
+        await self._tasks.until_one_ends(self._hands_empty(), asyncio.sleep(_FINISH_SECONDS))
+        await self._acker.confirm()
+        if self._thread.retrier.holding or not self._connection.connected:
+            return
+        if self._letters_sent:
+            await self._tasks.until_one_ends(self._letters_sent.finish(), asyncio.sleep(_LAST_STEP_SECONDS))
+        for follower in self._followers:
+            await self._tasks.until_one_ends(follower.catch_up(), asyncio.sleep(_LAST_STEP_SECONDS))
+
+    async def _hands_empty(self) -> None:
+        """Wait for what is in hand, unless it is held up by a fault."""
+        while not self._thread.retrier.holding:
+            publishing = self._in_flight.has_rejects and not self._dlq_retrier.holding
+            if not (self._in_flight.on_main_path or publishing):
+                return
+            await asyncio.sleep(0.005)
+
+    async def _shut_down(self) -> None:
+        async with AsyncExitStack() as stack:
+            stack.push_async_callback(self._thread.close, self._destination.stop)
+            for follower in self._followers:
+                stack.push_async_callback(follower.close)
+            await self._tasks.cancel()
+            self._acker.give_back(self._in_flight.replies())
+            await self._connection.flush()
+
+    # While it runs
 
     def _take(self, deliveries: list[Delivery]) -> None:
         self._observer.fetched(len(deliveries))
-        self._admitter.take(deliveries)
+        self._pool.take(deliveries)
+
+    def _has_room(self) -> bool:
+        return not self._thread.retrier.holding and self._in_flight.has_room(dlq_is_down=self._dlq_retrier.holding)
+
+    async def _commit_batches(self) -> None:
+        while True:
+            await self._commit(await self._in_flight.next_batch())
+            self._in_flight.batch_done()
+            self._puller.refill()
+
+    def _hold_for_dlq(self, message: Batch, outcome: Outcome) -> None:
+        message.derived = [None]  # It can be as large as the line, and only `append` needed it.
+        whole = self._admission.whole(excluded) if (excluded := message.excluded[0]) else None
+        self._in_flight.hold_reject(Reject(message, outcome, whole), dlq_is_down=self._dlq_retrier.holding)
 
     async def _is_recorded(self, message: Delivery) -> bool:
         if not isinstance(self._sink, Store):
             return False
-        return bool(await self._thread.until_done(partial(self._sink.has_delivery, delivery_id(message))))
-
-    def _has_room(self) -> bool:
-        if self._thread.retrier.holding:
-            return False
-        return self._intake.has_room(self._admitter.count()) and (self._rejects is None or self._rejects.has_room())
-
-    def _held(self) -> list[InFlight]:
-        rejected = self._rejects.held() if self._rejects else []
-        manifests = self._admitter.manifests.held() if self._admitter.manifests else []
-        return [*self._intake.held(), *self._admitter.held(), *rejected, *manifests]
+        return await self._thread.until_done(partial(self._sink.has_delivery, delivery_id(message)))
 
     async def _pulse(self) -> None:
         """Tell the server that we still have what we hold, and the observers that we are alive."""
@@ -190,63 +263,28 @@ class Runner:
             interval = info.ack_wait_seconds / 4
             await asyncio.sleep(min(_PULSE_SECONDS, interval))
             if time.monotonic() - told_at >= interval * 0.9:
-                told_at, before_ns = time.monotonic(), time.time_ns() - int(interval * 1e9)
-                self._acker.in_progress([each for each in self._held() if each.received_at_ns < before_ns])
+                told_at = time.monotonic()
+                self._acker.in_progress(self._in_flight.replies(received_before_ns=time.time_ns() - interval * 1e9))
 
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
-            await self._thread.until_done(self._sink.tick)
-
-    async def _look_at_stream(self) -> None:
-        while True:
-            await asyncio.sleep(_GAP_CHECK_SECONDS)
-            await self._check_gaps()
-            if self._heads:
-                await self._heads.publish()
+            await self._thread.until_done(self._destination.tick)
 
     async def _look_at_consumer(self) -> None:
-        """Apart from all that waits for the store, so that the backlog is known in an outage too."""
+        """Keep the backlog known. It waits for nothing of the store's, so it goes on in an outage."""
         while True:
             await asyncio.sleep(_PULSE_SECONDS)
             if not self._consumer.seen_within(1):
                 with suppress(NatsUnavailable):
                     await self._consumer.refresh()
 
+    async def _look_for_gaps(self) -> None:
+        while True:
+            await asyncio.sleep(_GAP_CHECK_SECONDS)
+            await self._check_gaps()
+
     async def _check_gaps(self) -> None:
         if self._gaps:
             with suppress(NatsUnavailable):
-                await self._gaps.check(self._held)
-
-    async def _drained(self, last: int) -> None:
-        while True:
-            await asyncio.sleep(0.02)
-            if self._intake.empty:
-                with suppress(NatsUnavailable):
-                    await self._consumer.refresh()
-            info = self._consumer.info
-            if info.done_through >= last or not (info.pending or info.unacknowledged):
-                return await self._check_gaps()
-
-    async def _hands_empty(self) -> None:
-        """Wait for what is in hand, unless it is held up by a fault."""
-        deadline = time.monotonic() + _FINISH_SECONDS
-        while time.monotonic() < deadline and not self._thread.retrier.holding:
-            publishing = self._rejects and self._rejects.held() and not self._rejects.holding
-            if self._intake.empty and not self._admitter.count() and not publishing:
-                return
-            await asyncio.sleep(0.005)
-
-    async def _shut_down(self) -> None:
-        await self._tasks.cancel()
-        self._acker.give_back(self._held())
-        await self._connection.flush()
-        with suppress(TimeoutError, StoreUnavailable):
-            await asyncio.wait_for(self._thread.once(self._sink.stop), _CLOSE_SECONDS)
-        self._thread.close()
-
-
-def _all_outcomes(batch: list[Packed], changed: Mapping[int, Outcome] | None) -> dict[int, Outcome]:
-    """The outcome of every record that was not simply stored."""
-    rejected = {at: Outcome("quarantined", *each.rejection) for at, each in enumerate(batch) if each.rejection}
-    return rejected | dict(changed or {})
+                await self._gaps.check(self._in_flight.sequences)

@@ -21,7 +21,7 @@ class SystemdNotifier(Observer):
         self._send("READY=1")
 
     def holding(self, what: str, error: BaseException) -> None:
-        """Waiting out an outage is the daemon doing its job. Without this, systemd would time its start out."""
+        """Report readiness during an outage too, or systemd would time the start out."""
         self._send("READY=1")
 
     def pulse(self, pulse: Pulse) -> None:

@@ -8,7 +8,7 @@ Work = Coroutine[Any, Any, object]
 
 
 class Tasks:
-    """Unlike a TaskGroup, it outlives one wait, so that a shutdown can go step by step."""
+    """A set of tasks. Unlike a TaskGroup, it outlives one wait, so that a shutdown can go step by step."""
 
     def __init__(self) -> None:
         self._running: set[asyncio.Task[object]] = set()
@@ -42,6 +42,6 @@ class Tasks:
 
 
 async def _cancel(tasks: list[asyncio.Task[object]]) -> None:
-    """Repeats, because `wait_for` in Python 3.11 can swallow a cancellation."""
+    """Cancel the tasks until they end. It repeats, because `wait_for` in Python 3.11 can swallow a cancellation."""
     while running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running, timeout=0.1)

@@ -1,12 +1,11 @@
 """Sends acknowledgements, a batch in one write. The runner decides which and when."""
 
-from collections.abc import Sequence
 from contextlib import suppress
 
 from nats_sinks.errors import NatsUnavailable
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
-from nats_sinks.records.packed import InFlight
+from nats_sinks.records.batch import Batch
 
 _RECHECK_SECONDS = 0.25
 
@@ -14,39 +13,45 @@ _RECHECK_SECONDS = 0.25
 class Acker:
     def __init__(self, connection: Connection, consumer: Consumer) -> None:
         self._connection, self._consumer = connection, consumer
-        self._last: InFlight | None = None
+        self._last_reply = b""
+        self._last_received_ns = 0
 
-    async def ack(self, deliveries: Sequence[InFlight]) -> Sequence[InFlight]:
-        """Returns those that were sent. The others come again, and the store then knows them."""
-        deliveries = await self._still_ours(deliveries)
-        if not (deliveries and self._send(deliveries, b"")):
-            return []
-        self._last = deliveries[-1]
-        return deliveries
+    async def ack(self, batch: Batch) -> Batch:
+        """Return the messages whose ACKs were sent. The others come again, and the store then knows them."""
+        if not batch or (since_ns := await self._ours_since_ns()) is None:
+            return Batch()
+        if min(batch.received_times) <= since_ns:
+            batch = batch.select([at for at, received_ns in enumerate(batch.received_times) if received_ns > since_ns])
+        if not self._send(batch.replies, b""):
+            return Batch()
+        self._last_reply, self._last_received_ns = batch.replies[-1], batch.received_times[-1]
+        return batch
 
-    async def _still_ours(self, deliveries: Sequence[InFlight]) -> Sequence[InFlight]:
-        """An ACK names only a sequence. After the stream is recreated, it would acknowledge another message."""
-        if deliveries and not self._consumer.seen_within(_RECHECK_SECONDS):
+    async def _ours_since_ns(self) -> int | None:
+        """Return the time after which messages came from the present consumer, or None if we cannot tell.
+
+        An ACK names only a sequence. After the stream is recreated, it would acknowledge another message.
+        """
+        if not self._consumer.seen_within(_RECHECK_SECONDS):
             try:
                 await self._consumer.refresh()
             except NatsUnavailable:
-                return []
-        since = self._consumer.same_since_ns
-        return [each for each in deliveries if each.received_at_ns > since] if since else deliveries
+                return None
+        return self._consumer.same_since_ns
 
     async def confirm(self) -> None:
-        """The server takes ACKs in order, so an answer to the last confirms them all."""
-        for last in await self._still_ours([self._last] if self._last else []):
+        """Wait until the server has taken our ACKs. It takes them in order, so an answer to the last confirms all."""
+        if self._last_reply and (since_ns := await self._ours_since_ns()) is not None:
             with suppress(NatsUnavailable):
-                await self._connection.request(last.reply.decode(), b"+ACK")
+                if self._last_received_ns > since_ns:
+                    await self._connection.request(self._last_reply.decode(), b"+ACK")
 
-    def in_progress(self, deliveries: Sequence[InFlight]) -> None:
-        self._send(deliveries, b"+WPI")
+    def in_progress(self, replies: list[bytes]) -> None:
+        self._send(replies, b"+WPI")
 
-    def give_back(self, deliveries: Sequence[InFlight]) -> None:
-        self._send(deliveries, b"-NAK")
+    def give_back(self, replies: list[bytes]) -> None:
+        self._send(replies, b"-NAK")
 
-    def _send(self, deliveries: Sequence[InFlight], word: bytes) -> bool:
+    def _send(self, replies: list[bytes], word: bytes) -> bool:
         ending = b" %d\r\n%b\r\n" % (len(word), word)
-        replies = [delivery.reply for delivery in deliveries]
         return bool(replies) and self._connection.send(b"PUB " + (ending + b"PUB ").join(replies) + ending)

@@ -56,6 +56,7 @@ class Connection:
         self.on_frames: Callable[[Frames], None] = lambda frames: None
         self.denied: str | None = None
         """The last thing that the server said we lack permission for."""
+        self._denials = 0
         self._last_error: Exception | None = None
         self._established = False
         self._told_at: dict[str, float] = {}
@@ -149,6 +150,7 @@ class Connection:
         self._last_error, text = error, str(error).removeprefix("nats: ") or type(error).__name__
         if "permissions violation" in text:
             self.denied = text
+            self._denials += 1
         # Each ACK and each inbox has a subject of its own, and would get a line of its own.
         kind, now = re.sub(r'(\$js\.ack|_inbox)\.[^"]*', r"\1", text.lower()), time.monotonic()
         self._told_at = {told: at for told, at in self._told_at.items() if now - at < _REPEAT_ERROR_SECONDS}
@@ -165,7 +167,7 @@ class Connection:
         logger.info("Reconnected to %s.", self.address)
 
     async def heal(self) -> None:
-        """nats-py reconnects by itself, but stops for good after a server error or if its reader dies."""
+        """Connect anew if nats-py has given up, as it does after a server error or if its reader dies."""
         if tap.is_dead(self.client):
             await self._close()
             try:
@@ -184,6 +186,20 @@ class Connection:
         with suppress(*_FAILURES):
             if self.connected:
                 await self.client.flush(2)
+
+    async def publish(self, subject: str, body: bytes) -> None:
+        """Publish a message, and raise NatsUnavailable unless the server took it. No stream need have kept it."""
+        epoch, denials = self.epoch, self._denials
+        try:
+            if not self.send(b"PUB %b %d\r\n%b\r\n" % (subject.encode(), len(body), body)):
+                raise ConnectionError
+            await self.client.flush(int(REQUEST_SECONDS))
+            if self.epoch != epoch:
+                raise ConnectionError
+        except _FAILURES:
+            raise NatsUnavailable(f"NATS at {self.address} did not take a message on {subject}.") from None
+        if self._denials != denials and f'"{subject.lower()}"' in (self.denied or "").lower():
+            raise NatsUnavailable(f"NATS at {self.address} reported a {self.denied}: grant that.")
 
     async def request(self, subject: str, body: bytes, headers: dict[str, str] | None = None) -> bytes:
         if not self.connected:
@@ -220,7 +236,7 @@ class Connection:
         return answer
 
     async def api(self, operation: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
-        """Waits out an election, which would otherwise end a command or a daemon that is just starting."""
+        """Call the JetStream API. It waits out an election, which would end a command or a daemon that is starting."""
         subject, request = f"{self.api_prefix}.{operation}", encode(body) if body else b""
         deadline = time.monotonic() + _ELECTION_SECONDS
         while time.monotonic() < deadline:

@@ -25,6 +25,7 @@ class ConsumerInfo:
         self.pending: int = info["num_pending"]
         self.unacknowledged: int = info["num_ack_pending"]
         self.delivered: int = info["delivered"]["consumer_seq"]
+        self.delivered_through: int = info["delivered"]["stream_seq"]
         self.waiting: int = info["num_waiting"]
         self.done_through: int = info["ack_floor" if self.unacknowledged else "delivered"]["stream_seq"]
         """No message up to this sequence will be delivered again."""
@@ -145,7 +146,7 @@ class Consumer:
         self.info = info
 
     async def refresh(self) -> ConsumerInfo:
-        """Raises CustodyError if the consumer is gone or unsafe now, and NatsUnavailable if we cannot tell."""
+        """Look the consumer up again. Raises CustodyError if it is gone or unsafe, NatsUnavailable if unknown."""
         asked_at, epoch = time.monotonic(), self._connection.epoch
         # A cluster that is still starting can say "not found" wrongly, so ask more than once.
         for wait in 0, 0.5, 1.5:

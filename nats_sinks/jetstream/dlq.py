@@ -25,7 +25,7 @@ class DeadLetterStream:
 
     @classmethod
     async def find(cls, connection: Connection, subject: str, our_filters: list[str]) -> Self:
-        """Refuses a subject that would loop back to us, or where a letter would vanish."""
+        """Find the subject's stream. Refuses one that would loop back to us, or where a letter would vanish."""
         names = (await connection.api("STREAM.NAMES", {"subject": subject})).get("streams")
         if not names:
             raise CustodyError(f"No stream keeps dead_letter.subject {subject}. Create one that does.")
@@ -47,7 +47,7 @@ class DeadLetterStream:
         return min(limit for limit in limits if limit > 0) - HEADER_ROOM
 
     async def publish(self, letter: Letter) -> None:
-        """Raises NatsUnavailable unless the expected stream confirms."""
+        """Publish a letter. Raises NatsUnavailable unless the expected stream confirms."""
         # Servers 2.9 and 2.10 look only at the first place where a header's name appears, even inside a value.
         headers = {"Nats-Msg-Id": letter.id, "Nats-Expected-Stream": self.stream, **letter.headers}
         try:

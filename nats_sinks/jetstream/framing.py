@@ -34,7 +34,7 @@ class Frames(NamedTuple):
 
 
 class Framer:
-    """Raises ValueError on bytes that no NATS server sends."""
+    """Frames one connection's reads. Raises ValueError on bytes that no NATS server sends."""
 
     def __init__(self, stream: str, consumer: str) -> None:
         self._stream, self._consumer = stream, consumer

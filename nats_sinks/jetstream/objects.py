@@ -68,7 +68,7 @@ class Bucket:
         return message
 
     async def info(self, name: str) -> ObjectInfo | None:
-        """None until the object is complete: its description is written last."""
+        """Return an object's description, or None until it is complete: the description is written last."""
         if len(raw := name.encode()) > _MAX_NAME_BYTES:
             return None
         message = await self._message({"last_by_subj": f"$O.{self.name}.M.{urlsafe_b64encode(raw).decode()}"})
@@ -79,7 +79,7 @@ class Bucket:
         return info if info and not info.deleted and info.nuid.isalnum() else None
 
     async def chunks(self, info: ObjectInfo) -> AsyncIterator[bytes]:
-        """Ends early if the object is replaced or deleted meanwhile."""
+        """Yield an object's chunks. It ends early if the object is replaced or deleted meanwhile."""
         sequence = 1
         for _ in range(info.chunks):
             message = await self._message({"seq": sequence, "next_by_subj": f"$O.{self.name}.C.{info.nuid}"})

@@ -4,6 +4,7 @@ Each slot is one subscription with at most one open pull, so every message is co
 """
 
 import asyncio
+import math
 import secrets
 import time
 from collections.abc import Callable
@@ -46,7 +47,7 @@ class Puller:
         has_room: Callable[[], bool],
     ) -> None:
         self._connection, self._consumer, self._take, self._has_room = connection, consumer, take, has_room
-        self._messages = -(-config.batch_size // _SLOTS)
+        self._messages = math.ceil(config.batch_size / _SLOTS)
         self._bytes = config.batch_bytes // _SLOTS
         self._slots = [PullSlot(b"%b%d" % (SLOT_PREFIX, number)) for number in range(_SLOTS)]
         self._inbox = b"_INBOX." + secrets.token_hex(12).encode()
@@ -94,7 +95,7 @@ class Puller:
         self._connection.send(b"PUB %b %b %d\r\n%b\r\n" % (self._subject, slot.inbox, len(request), request))
 
     def _on_frames(self, frames: Frames) -> None:
-        """Runs in nats-py's reader, which would swallow an exception and die."""
+        """Take what the socket read. It runs in nats-py's reader, which would swallow an exception and die."""
         try:
             now = time.monotonic()
             for slot in self._slots:
@@ -151,7 +152,7 @@ class Puller:
         raise self._failure
 
     async def stop(self) -> None:
-        """Let open pulls run dry first: what the server sends to a closed inbox waits out `ack_wait`."""
+        """Stop pulling. Open pulls run dry first: what the server sends to a closed inbox waits out `ack_wait`."""
         self._stopped = True
         deadline = time.monotonic() + 1
         while time.monotonic() < min(deadline, self._data_at + 0.05) and any(slot.inbox for slot in self._slots):

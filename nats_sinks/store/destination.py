@@ -85,8 +85,14 @@ class SinkDestination(Destination):
             record if isinstance(record, Record) else batch.record(position)
             for position, record in enumerate(batch.derived)
         ]
-        outcomes = self._checked(self._sink.write_batch(records), len(batch))
-        return Appended(rejections_of(batch) | outcomes, [None] * len(batch), None)
+        batch.derived = [None] * len(batch)  # The sink may change its records, so a repeat parses them anew.
+        outcomes = rejections_of(batch)
+        for position, outcome in self._checked(self._sink.write_batch(records), len(batch)).items():
+            # Only an earlier delivery's verdict can overrule a rejection.
+            duplicate = outcome.status == Verdict.DUPLICATE and position not in outcomes
+            if outcome.redelivered or outcome.status == Verdict.QUARANTINED or duplicate:
+                outcomes[position] = outcome
+        return Appended(outcomes, [None] * len(batch), None)
 
     def _checked(self, answer: object, count: int) -> dict[int, Outcome]:
         if answer is None:
@@ -95,10 +101,12 @@ class SinkDestination(Destination):
             raise self._refusal("something other than None or a mapping of positions to outcomes")
         outcomes = {}
         for position, outcome in answer.items():
-            if position not in range(count) or not isinstance(outcome, Outcome):
+            if type(position) is not int or not 0 <= position < count or not isinstance(outcome, Outcome):
                 raise self._refusal("an item that is no Outcome, or is for no position in the batch")
             if outcome.status not in list(Verdict) or (outcome.status == Verdict.ERASED and not outcome.redelivered):
                 raise self._refusal("an Outcome whose status is not stored, duplicate or quarantined")
+            if not (isinstance(outcome.reason, str | None) and isinstance(outcome.detail, str | None)):
+                raise self._refusal("an Outcome whose reason or detail is no text")
             outcomes[position] = outcome._replace(status=Verdict(outcome.status))
         return outcomes
 

@@ -59,10 +59,10 @@ class GatedStore(FileStore):
         super().__init__(*arguments)
         self.entered, self.gate = threading.Event(), threading.Event()
 
-    def write_packed(self, records):
+    def write_batch(self, records):
         self.entered.set()
         assert self.gate.wait(60)
-        return super().write_packed(records)
+        return super().write_batch(records)
 
 
 @contextmanager

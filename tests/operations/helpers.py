@@ -88,10 +88,10 @@ from pathlib import Path
 from nats_sinks.daemon import health
 from nats_sinks_file import FileStore
 health.STORE_SLOW_SECONDS = health.STORE_STUCK_SECONDS = 0.5
-write = FileStore.write_packed
+write = FileStore.write_batch
 def hanging(store, records):
     while Path(store.describe()).with_name("hang").exists():
         time.sleep(0.02)
     return write(store, records)
-FileStore.write_packed = hanging
+FileStore.write_batch = hanging
 """)

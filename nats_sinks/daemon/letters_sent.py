@@ -1,0 +1,104 @@
+"""Enters in the log how far dead letters are out, so that retention can wait for the DLQ.
+
+A `letters_sent` notice says: every record of this `stream` and `consumer` that is below the `sizes` of the logs, and
+whose stream sequence is at most `through`, has been acknowledged. If `through` is None, all of them have. A rejected
+message is acknowledged only after its letter is confirmed.
+"""
+
+import asyncio
+from contextlib import suppress
+from functools import partial
+
+from nats_sinks.common.call_thread import CallThread
+from nats_sinks.errors import NatsUnavailable
+from nats_sinks.jetstream.consumer import Consumer
+from nats_sinks.records.record import Notice, Ref
+from nats_sinks.store.contract import Store
+
+KIND = "letters_sent"
+
+_SETTLE_SECONDS = 0.25
+"""For the server to take in the last ACKs."""
+_INTERVAL_SECONDS = 1.0
+_TAIL_ENTRIES = 32
+
+
+class LettersSent:
+    def __init__(self, consumer: Consumer, store: Store, thread: CallThread) -> None:
+        self._consumer, self._store, self._thread = consumer, store, thread
+        self._about = {"stream": consumer.stream, "consumer": consumer.name}
+        # The daemon before us may have sent letters for any of these, and died before its notice.
+        self._owed_through = consumer.info.delivered_through
+        self._entered_through: int | None = None
+        self._due, self._entering = asyncio.Event(), asyncio.Lock()
+        self._due.set()
+
+    def acknowledged(self, sequences: list[int]) -> None:
+        """Note that these messages' letters are out, so that a notice will cover them."""
+        self._owed_through = max(self._owed_through, *sequences)
+        self._due.set()
+
+    async def keep_up(self) -> None:
+        while True:
+            await self._due.wait()
+            await asyncio.sleep(_SETTLE_SECONDS)
+            await self._try_to_cover()
+            await asyncio.sleep(_INTERVAL_SECONDS - _SETTLE_SECONDS)
+
+    async def finish(self) -> None:
+        """Enter a last notice, if there is anything new to say. What it cannot cover is left to the next start."""
+        await self._try_to_cover()
+        if self._due.is_set():
+            await asyncio.sleep(_SETTLE_SECONDS)
+            await self._try_to_cover()
+
+    async def _try_to_cover(self) -> None:
+        async with self._entering:
+            self._due.clear()
+            with suppress(NatsUnavailable):
+                if await self._enter(self._owed_through):
+                    return
+            self._due.set()
+
+    async def _enter(self, owed_through: int) -> bool:
+        """Enter a notice unless it would say nothing new. Returns whether what was owed is covered now."""
+        # The sizes first: a record that is added later may not have been acknowledged when the server answers.
+        sizes, standing = await self._thread.until_done(self._read_logs)
+        if not sizes:  # The store's directory is away.
+            return False
+        info = await self._consumer.refresh()
+        through = info.done_through if info.pending or info.unacknowledged else None
+        covered = through is None or through >= owed_through
+        said = any(notice.data["through"] in (None, through) for notice in standing)
+        if not said and (covered or through != self._entered_through):
+            notice = Notice.of(KIND, **self._about, sizes=sizes, through=through)
+            await self._thread.until_done(partial(self._store.add_notices, [notice]))
+            self._entered_through = through
+        return covered
+
+    def _read_logs(self) -> tuple[dict[str, int], list[Notice]]:
+        """Return the size of each log, and our notices since which the logs have gained nothing but such notices."""
+        sizes = {log: head.size for log in self._store.logs() if (head := self._store.head(log))}
+        last_notices: list[Notice] = []
+        sizes_before: dict[str, int] = {}
+        for log, size in sizes.items():
+            tail = self._notices_at_end(log, size)
+            while size - 1 in tail:
+                size -= 1
+                last_notices.append(tail[size])
+            sizes_before[log] = size
+        return sizes, [
+            notice
+            for notice in last_notices
+            if self._about.items() <= notice.data.items()
+            and all(notice.data["sizes"].get(log, 0) >= size for log, size in sizes_before.items())
+        ]
+
+    def _notices_at_end(self, log: str, size: int) -> dict[int, Notice]:
+        """Return such notices among a log's last entries, by index. A busy log has too many to read them all."""
+        notices = {}
+        for ref, notice in self._store.notices(KIND, Ref(log, max(0, size - _TAIL_ENTRIES) - 1)):
+            if ref.log != log:
+                break
+            notices[ref.index] = notice
+        return notices

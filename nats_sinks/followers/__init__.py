@@ -1,0 +1,1 @@
+"""What reads the logs after they are durable, and passes something of them on."""
