@@ -8,6 +8,7 @@ from itertools import chain, compress, repeat
 from typing import NamedTuple
 
 from msgspec import Raw
+from msgspec.structs import replace
 
 from nats_sinks.admission import policy
 from nats_sinks.admission.encryption import Encryptor, Keyring, blind_value
@@ -40,6 +41,7 @@ _NO_PLAN = _Plan([], None, None)
 
 
 def _with_bodies(records: list[Record], deliveries: Sequence[Delivery]) -> list[Record]:
+    """Encode the plain bodies that are not one line of JSON already."""
     plain = [record.payload_format == "json" for record in records]
     bodies = [delivery.body for delivery in compress(deliveries, plain)]
     if not need_no_encoding(bodies):
@@ -51,7 +53,7 @@ def _with_bodies(records: list[Record], deliveries: Sequence[Delivery]) -> list[
 
 
 class Admission:
-    """Made once from the config, which it checks. Not for use by two threads at a time."""
+    """Turns deliveries into records. Making it checks the config. Not for use by two threads at a time."""
 
     def __init__(self, config: Config, digest_key: bytes | None = None) -> None:
         """Records that will be stored need the store's `digest_key` if any is encrypted."""
@@ -70,7 +72,7 @@ class Admission:
         self._salts = chain.from_iterable(map(_SALTS.unpack, map(os.urandom, repeat(_SALTS.size))))
 
     def _check_required_profiles(self) -> None:
-        """A misspelt name would quarantine every message, for a fault of the config."""
+        """Refuse an unknown name, which would quarantine every message for a fault of the config."""
         for rule in self._config.pre_sink_policy.rules if self._config.pre_sink_policy.enabled else []:
             for name in rule.require_profiles if isinstance(rule.require_profiles, list) else []:
                 if self.profiles.get(name) is None:
@@ -83,11 +85,11 @@ class Admission:
         return _Plan(ours, self._signatures.check_for(subject), self.keyring.encryptor_for(subject))
 
     def admit(self, delivery: Delivery) -> Record:
-        """The verdict is `stored` or `quarantined`. Only a store can find a duplicate or a collision."""
+        """Return a record that is `stored` or `quarantined`. Only a store can find a duplicate or a collision."""
         return self.admit_all([delivery])[0]
 
     def admit_all(self, deliveries: Sequence[Delivery]) -> list[Record]:
-        """Faster for each message than `admit`. All their bodies are parsed at once, so keep the group small."""
+        """Return each message's record. All their bodies are parsed at once, so keep the group small."""
         return _with_bodies(list(map(self._judge, self._normalizer.envelopes(deliveries))), deliveries)
 
     def _judge(self, envelope: NatsEnvelope) -> Record:
@@ -108,15 +110,30 @@ class Admission:
         return record
 
     def whole(self, delivery: Delivery) -> Record:
-        """All of an excluded message, for the DLQ alone. It is encrypted as it would have been in the store."""
+        """Return all of an excluded message, for the DLQ alone, encrypted as it would have been in the store."""
         envelope = self._normalizer.envelope(delivery)
         encryptor = self.keyring.encryptor_for(envelope.subject)
         return _with_bodies([self._record(envelope, sha256(delivery.body).hexdigest(), encryptor)], [delivery])[0]
 
     def _excluded(self, delivery: Delivery, exclusion: Rejection) -> Record:
-        identity = Delivery(b"", b"", b"", *(getattr(delivery, name) for name in Delivery.__struct_fields__[3:]))
-        envelope = NatsEnvelope(identity, "", "", {}, None, None, None, (), None, NULL, None, NULL, None, {})
-        envelope.rejection = exclusion
+        """Return a record that says which delivery it was, and nothing of the message."""
+        envelope = NatsEnvelope(
+            delivery=replace(delivery, subject=b"", headers=b"", body=b""),
+            subject="",
+            header_text="",
+            known_headers={},
+            message_id=None,
+            priority=None,
+            classification=None,
+            labels=(),
+            labels_text=None,
+            security_labels_json=NULL,
+            mission_metadata=None,
+            mission_metadata_json=NULL,
+            created_at_ns=None,
+            lineage={},
+            rejection=exclusion,
+        )
         record = self._record(envelope, "", None)
         record.payload_format, record.payload, record.payload_sha256 = "excluded", NULL, None
         return record
@@ -124,7 +141,7 @@ class Admission:
     def _add_findings(
         self, record: Record, envelope: NatsEnvelope, digest: str, findings: Findings | None, key: bytes | None
     ) -> None:
-        """With a `key`, the body is encrypted, and nothing from it may be left readable."""
+        """Add identities, lineage, series and artifact. With a `key`, nothing from the body is left readable."""
         identities = findings.identities if findings else []
         if self._strategy and (identity := self._strategy(envelope, digest, findings)):
             identities.append(identity)
@@ -149,12 +166,12 @@ class Admission:
         record.links, record.flags = envelope.links, envelope.flags
 
     def _record(self, envelope: NatsEnvelope, digest: str, encryptor: Encryptor | None) -> Record:
-        """A plain body is taken to be JSON, until `_with_bodies` has looked."""
+        """Build a message's record. A plain body is taken to be JSON, until `_with_bodies` has looked."""
         delivery = envelope.delivery
-        # Positional: keywords cost a microsecond a message here.
+        # In the order of Record's fields. With keywords this call takes 1.6 µs instead of 0.2, a tenth of all ingest.
         record = Record(
-            0,
-            0,
+            0,  # log_index
+            0,  # stored_at_ns
             "stored",
             envelope.subject,
             delivery.stream,
@@ -177,7 +194,7 @@ class Admission:
             digest,
             "json",
             Raw(delivery.body),
-            None,
+            None,  # payload_layout
             envelope.security_labels_json,
             envelope.links,
             envelope.flags,
