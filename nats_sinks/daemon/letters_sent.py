@@ -12,7 +12,7 @@ from functools import partial
 from nats_sinks.common.call_thread import CallThread
 from nats_sinks.errors import NatsUnavailable
 from nats_sinks.jetstream.consumer import Consumer
-from nats_sinks.records.record import Notice, Ref
+from nats_sinks.records.record import Notice, decode_entry
 from nats_sinks.store.contract import Store
 
 KIND = "letters_sent"
@@ -20,7 +20,6 @@ KIND = "letters_sent"
 _SETTLE_SECONDS = 0.25
 """For the server to take in the last ACKs."""
 _INTERVAL_SECONDS = 1.0
-_TAIL_ENTRIES = 32
 
 
 class LettersSent:
@@ -82,10 +81,9 @@ class LettersSent:
         last_notices: list[Notice] = []
         sizes_before: dict[str, int] = {}
         for log, size in sizes.items():
-            tail = self._notices_at_end(log, size)
-            while size - 1 in tail:
+            while notice := self._notice_at(log, size - 1):
+                last_notices.append(notice)
                 size -= 1
-                last_notices.append(tail[size])
             sizes_before[log] = size
         return sizes, [
             notice
@@ -94,11 +92,11 @@ class LettersSent:
             and all(notice.data["sizes"].get(log, 0) >= size for log, size in sizes_before.items())
         ]
 
-    def _notices_at_end(self, log: str, size: int) -> dict[int, Notice]:
-        """Return such notices among a log's last entries, by index. A busy log has too many to read them all."""
-        notices = {}
-        for ref, notice in self._store.notices(KIND, Ref(log, max(0, size - _TAIL_ENTRIES) - 1)):
-            if ref.log != log:
-                break
-            notices[ref.index] = notice
-        return notices
+    def _notice_at(self, log: str, index: int) -> Notice | None:
+        """Return the last entry of a batch, if it is such a notice. A busy log has too many to list them all."""
+        before = self._store.commit_before(log, index)
+        if before is None or before.size != index:  # Each is a batch by itself, so no large one need be read.
+            return None
+        batch = next(self._store.batches(log, index), None)
+        entry = decode_entry(batch.lines[0]) if batch and batch.lines else None
+        return entry if isinstance(entry, Notice) and entry.kind == KIND else None
