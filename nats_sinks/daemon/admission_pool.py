@@ -66,14 +66,16 @@ class AdmissionPool:
                 self._admit_here([group])
 
     def _admit(self, deliveries: list[Delivery]) -> Batch:
-        batch = Batch()
-        for start in range(0, len(deliveries), _ADMITTED_AT_ONCE):
-            some = deliveries[start : start + _ADMITTED_AT_ONCE]
-            records = self._admission.admit_all(some)
-            if self.manifests:
-                some, records = self.manifests.take_out(some, records)
-            batch.extend(Batch.of(records, self._derive, some))
+        batch = self._admit_at_once(deliveries[:_ADMITTED_AT_ONCE])
+        for start in range(_ADMITTED_AT_ONCE, len(deliveries), _ADMITTED_AT_ONCE):
+            batch.extend(self._admit_at_once(deliveries[start : start + _ADMITTED_AT_ONCE]))
         return batch
+
+    def _admit_at_once(self, deliveries: list[Delivery]) -> Batch:
+        records = self._admission.admit_all(deliveries)
+        if self.manifests:
+            deliveries, records = self.manifests.take_out(deliveries, records)
+        return Batch.of(records, self._derive, deliveries)
 
     def _admit_here(self, groups: Iterable[Group]) -> None:
         for group in groups:
@@ -83,7 +85,8 @@ class AdmissionPool:
     def _answer(self, job: memoryview) -> bytes:
         """Do one job. It runs in a worker."""
         batch = self._admit(_decode_job(job))
-        batch.derived = [None if type(value) is Record else value for value in batch.derived]
+        if Record in map(type, batch.derived):  # Those cannot cross processes, so the destination parses the lines.
+            batch.derived = [None] * len(batch)
         return _encode(batch)
 
     def _hand_over(self, group: Group) -> bool:

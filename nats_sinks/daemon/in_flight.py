@@ -148,7 +148,10 @@ class InFlight:
         self._budget[_Share.MAIN] -= sum(_sizes(batch))
         group.deliveries, group.batch = [], batch
         while self._admitting and (first := self._admitting[0]).batch is not None:
-            self._ready.extend(first.batch)
+            if self._ready:
+                self._ready.extend(first.batch)
+            else:
+                self._ready = first.batch
             self._admitting.popleft().batch = None  # A frozen worker's groups are kept until it answers.
             self._some_ready.set()
 
@@ -157,9 +160,10 @@ class InFlight:
         while not self._ready:
             self._some_ready.clear()
             await self._some_ready.wait()
-        totals = list(accumulate(_sizes(self._ready)[: self._config.batch_size]))
-        count = max(1, bisect_right(totals, self._config.batch_bytes))
-        self._storing_bytes = totals[count - 1]
+        sizes = _sizes(self._ready)[: self._config.batch_size]
+        if sum(sizes) > self._config.batch_bytes:
+            del sizes[max(1, bisect_right(list(accumulate(sizes)), self._config.batch_bytes)) :]
+        count, self._storing_bytes = len(sizes), sum(sizes)
         if count == len(self._ready):
             self._storing, self._ready = self._ready, Batch()
         else:

@@ -20,7 +20,7 @@ class Acker:
         """Return the messages whose ACKs were sent. The others come again, and the store then knows them."""
         if not batch or (since_ns := await self._ours_since_ns()) is None:
             return Batch()
-        if min(batch.received_times) <= since_ns:
+        if since_ns and min(batch.received_times) <= since_ns:
             batch = batch.select([at for at, received_ns in enumerate(batch.received_times) if received_ns > since_ns])
         if not self._send(batch.replies, b""):
             return Batch()

@@ -55,15 +55,8 @@ class Batch(Struct, array_like=True):
     @classmethod
     def of(cls, records: Sequence[Record], derive: Derive, deliveries: Sequence[Delivery] | None = None) -> "Batch":
         """Encode records whose `log_index` and `stored_at_ns` are 0. Only with `deliveries` can they be ACKed."""
-        lines = list(map(encode, records))
-        replies = [b""] * len(records)
-        excluded: list[Delivery | None] = [None] * len(records)
-        if deliveries is not None:
-            replies = [delivery.reply for delivery in deliveries]
-            for position, record in enumerate(records):
-                if record.payload_format == "excluded":
-                    excluded[position] = deliveries[position]
-        return cls(
+        lines, count = list(map(encode, records)), len(records)
+        batch = cls(
             lines=lines,
             derived=derive(records, lines),
             streams=[record.stream for record in records],
@@ -71,15 +64,23 @@ class Batch(Struct, array_like=True):
             jetstream_times=[record.jetstream_at_ns for record in records],
             received_times=[record.received_at_ns for record in records],
             created_times=[record.created_at_ns for record in records],
-            replies=replies,
-            claims=[
-                Claim(record.identities, record.content) if record.identities and record.status == "stored" else None
-                for record in records
-            ],
-            rejections=[Rejected(record.reason, record.detail) if record.reason else None for record in records],
-            excluded=excluded,
-            replays=[record.replay_of is not None for record in records],
+            replies=[b""] * count if deliveries is None else [delivery.reply for delivery in deliveries],
+            claims=[None] * count,
+            rejections=[None] * count,
+            excluded=[None] * count,
+            replays=[False] * count,
         )
+        # One pass for the four columns that a plain message leaves empty.
+        for position, record in enumerate(records):
+            if record.identities and record.status == "stored":
+                batch.claims[position] = Claim(record.identities, record.content)
+            if record.reason:
+                batch.rejections[position] = Rejected(record.reason, record.detail)
+                if deliveries is not None and record.payload_format == "excluded":
+                    batch.excluded[position] = deliveries[position]
+            if record.replay_of is not None:
+                batch.replays[position] = True
+        return batch
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -92,7 +93,7 @@ class Batch(Struct, array_like=True):
 
     def extend(self, other: "Batch") -> None:
         for column, more in zip(astuple(self), astuple(other), strict=True):
-            column.extend(more)
+            column += more
 
     def replace(self, position: int, record: Record, derive: Derive) -> None:
         """Put another record in a message's place."""
