@@ -4,6 +4,7 @@ import random
 import signal
 import sys
 import threading
+import time
 from types import SimpleNamespace
 
 import pytest
@@ -15,6 +16,7 @@ from nats_sinks.jetstream.objects import ObjectInfo
 from nats_sinks.records.record import Artifact
 from nats_sinks.store.artifact_files import Download
 from tests.admission.helpers import add_profile, deliver_again, files_of, found, key, letters, refusal, verdicts
+from tests.operations.helpers import patched, reserved_port, scrape
 from tests.support.site import message, numbered, wait_for
 
 DATA = random.Random(1).randbytes(3_000_000)
@@ -152,6 +154,26 @@ def test_a_vanished_directory_holds_the_manifest_and_quarantines_nothing(site):
     away.rename(site.directory / "artifacts")
     site.wait_until_acked()
     assert (verdicts(site), kept(site)) == (["stored"], {DIGEST: DATA})
+
+
+def test_manifests_that_wait_for_a_bucket_share_one_retry_loop(site):
+    counting = patched("import gc\ngc.collect = lambda: print('collecting', flush=True)")
+    with reserved_port() as address:
+        site.configure(metrics={"enabled": True, "listen": address}, consumer_management={"ack_wait_seconds": 60})
+        site.configure(artifacts={"wait_seconds": 600}, delivery={"retry_backoff_ms": 100})
+        daemon = site.start(command=counting)
+    site.api("STREAM.DELETE.OBJ_bulk")
+    started = time.monotonic()
+    site.publish([manifest("a", b"data")] * 500)
+    wait_for(lambda: scrape(address)["retries_total:artifacts"] >= 503)
+    site.publish(numbered(1))
+    wait_for(lambda: scrape(address)["messages_acked_total"] == 1)
+    retries, collections = scrape(address)["retries_total:artifacts"] - 500, daemon.log.count("collecting")
+    assert max(retries, collections) <= (time.monotonic() - started) / 0.1 + 1
+    site.connected(lambda link: link.client.jetstream().create_object_store("bulk"))
+    put(site, "a", b"data")
+    site.wait_until_acked(60)
+    assert verdicts(site) == ["stored"] * 501
 
 
 def test_a_missing_bucket_stops_the_start(site):
