@@ -16,7 +16,7 @@ _CHUNK_BYTES = 4 << 20
 
 
 def create_stream(connection: Connection, after: int = 0) -> None:
-    """Its sequences start beyond `after`, as if earlier messages had aged out."""
+    """Create the stream. Its sequences start beyond `after`, as if earlier messages had aged out."""
     # A short window, or the server would spend some contender's time on expiring message ids.
     config = {"name": STREAM, "subjects": [SUBJECTS], "storage": "file", "duplicate_window": 10**9}
     connection.api(f"STREAM.CREATE.{STREAM}", config)

@@ -36,7 +36,7 @@ def ours(job: Job, *words: str, prints: str | None = None) -> Command:
 
 
 def scans(job: Job) -> dict[str, Command]:
-    """Those that read every record."""
+    """Return the commands that read every record."""
     api = Command([sys.executable, "-c", _READ_RECORDS, str(job.config_path)], str(job.earlier))
     return {name: ours(job, *words) for name, words in SCANS.items()} | {"read_records": api}
 

@@ -72,7 +72,7 @@ def _count_lines(paths: Iterable[Path], prefix: bytes) -> int:
 
 
 def our_config(job: Job) -> str:
-    """Writes it, and returns its path."""
+    """Write our config for a job, and return its path."""
     config = _sink_config(job) | {"ledger": {"state_directory": str(job.directory / "state")}}
     for section, keys in job.shape.config.items():
         config.setdefault(section, {}).update(keys)

@@ -54,7 +54,7 @@ def _turn(name: str, store: Path, shape: Shape, messages: int, size: int, repeat
 
 
 def measure(name: str, job: Job, messages: int, server_pid: int) -> Figures:
-    """For a database, or a stream that goes on from earlier messages, the caller counts the records."""
+    """Time one drain. For a database, or a stream with earlier messages, the caller counts the records."""
     contender = CONTENDERS[name]
     command = contender.command(job)
     os.sync()  # or this contender's first fsync would pay for earlier writes

@@ -21,7 +21,7 @@ def require_statuses(job: Job, **intended: int) -> None:
 
 @contextmanager
 def checked(job: Job, messages: int) -> Iterator[None]:
-    """Around one of our drains into an empty store. Provides the DLQ, if the shape has one."""
+    """Check the outcome of one of our drains into an empty store. Provides the DLQ, if the shape has one."""
     rejected = int(messages * job.shape.rejected_share)
     with _dead_letters(job, rejected):
         yield

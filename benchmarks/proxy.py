@@ -27,7 +27,8 @@ def counting_proxy(host: str, port: int) -> Iterator[tuple[int, Counter[str]]]:
                         is_request = source is client
                         with lock:
                             counts["bytes_sent" if is_request else "bytes_received"] += len(data)
-                            counts["round_trips"] += awaits_reply and not is_request
+                            if awaits_reply and not is_request:
+                                counts["round_trips"] += 1
                         awaits_reply = is_request
                         (server if is_request else client).sendall(data)
 

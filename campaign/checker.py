@@ -62,7 +62,8 @@ def _compare(evidence: Evidence, lines: Iterable[bytes], findings: Findings) -> 
         except ValueError as error:
             findings.add("altered", f"a record cannot be read: {error}")
             continue
-        mark, sequence = MARK.search(wire[2]) or MARK.search(wire[1]), record.stream_sequence
+        _, headers, body = wire
+        mark, sequence = MARK.search(body) or MARK.search(headers), record.stream_sequence
         if not mark or (number := int(mark[1])) >= len(stored):
             findings.add("altered", f"sequence {sequence} is nothing that was published")
             continue

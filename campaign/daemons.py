@@ -3,7 +3,6 @@
 import signal
 import subprocess
 import threading
-from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -54,20 +53,20 @@ class Daemon(threading.Thread):
                 self._spawn()
 
     def _follow(self) -> None:
-        last, crashed = deque([""], maxlen=1), False
+        last, crashed = "", False
         with self.process as process, self._log.open("a", buffering=1) as log:
             for line in process.stdout or ():
                 log.write(line)
-                last.append(line.strip())
+                last = line.strip()
                 self.ready |= "Connected to" in line
                 crashed |= "Traceback" in line
         was_ready, self.ready = self.ready, False
         if crashed or process.returncode not in self._expected:
-            about_nats = "NATS" in last[0] or "JetStream" in last[0] or "$JS" in last[0]
-            said = ("After a traceback: " if crashed else "") + last[0]
+            about_nats = "NATS" in last or "JetStream" in last or "$JS" in last
+            said = ("After a traceback: " if crashed else "") + last
             self.exits.append(Exit(process.returncode, said, about_nats and not (was_ready or crashed)))
             failures = len([each for each in self.exits if not each.failed_start])
-            self.given_up = "--accept" in last[0] or failures >= _MOST_FAILURES
+            self.given_up = "--accept" in last or failures >= _MOST_FAILURES
 
     def helpers(self) -> list[int]:
         with suppress(OSError):  # It has ended.

@@ -21,7 +21,7 @@ class Turn:
     messages: int
 
     def traffic(self, *, partway: bool = True) -> None:
-        """Returns part of the way through this turn's deliveries, or else at the first."""
+        """Start this turn's traffic, and return part of the way through its deliveries, or else at the first."""
         delivered = self.leg.witness.delivered
         share = self.random.uniform(0, 0.7)
         wanted = delivered.count + 1 + (int(self.messages * share) if partway else 0)
@@ -29,7 +29,7 @@ class Turn:
         until(lambda: delivered.count >= wanted, 10 if partway else 3, 0.005)
 
     def pause(self) -> None:
-        """Mostly short, and sometimes long enough for redeliveries and timeouts."""
+        """Sleep, mostly briefly, and sometimes long enough for redeliveries and timeouts."""
         long = self.random.random() < 0.25
         time.sleep(self.random.uniform(1, 3) * ACK_WAIT_SECONDS if long else self.random.uniform(0.1, 1))
 
@@ -174,7 +174,7 @@ NAMES = sorted({fault.__name__ for weights in _WEIGHTS.values() for fault in wei
 
 
 def plan(random: Random, store: str, count: int, only: list[str]) -> list[Fault]:
-    """Each kind once, so that a short run has them all, and then by weight."""
+    """Choose the faults: each kind once, so that a short run has them all, and then by weight."""
     weights = {fault: weight for fault, weight in _WEIGHTS[store].items() if not only or fault.__name__ in only}
     kinds = list(weights)
     drawn = random.choices(kinds, list(weights.values()), k=count) if kinds else []

@@ -12,7 +12,7 @@ from nats_sinks.daemon.runner import Runner
 
 
 def _note(path: Path, number: int) -> None:
-    """One write of a fixed size, so that a kill cannot tear it."""
+    """Save a number in one write of a fixed size, so that a kill cannot tear it."""
     descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
     try:
         os.pwrite(descriptor, b"%20d" % number, 0)
