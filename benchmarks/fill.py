@@ -8,10 +8,11 @@ from functools import cache
 from benchmarks.backlog import CONSUMER, STREAM
 from benchmarks.contenders import Job, our_config
 from benchmarks.outcome import require_statuses
-from nats_sinks import Delivery, Sink, load_config
+from nats_sinks import Delivery, load_config
 from nats_sinks.admission.admit import Admission
-from nats_sinks.records.packed import Packed, pack
-from nats_sinks.store.plugins import make_sink
+from nats_sinks.records.batch import Batch, Derive
+from nats_sinks.store.log import Log
+from nats_sinks.store.plugins import open_store
 
 _GROUP = 128  # as the daemon admits them
 _BODIES = 1_000
@@ -23,36 +24,36 @@ def fill(job: Job, total: int) -> None:
     body = cache(job.shape.body)
     job = replace(job, shape=replace(job.shape, body=lambda number, size: body(number % _BODIES, size)))
     config = load_config(our_config(job))
-    admission, sink, step = Admission(config), make_sink(config), config.delivery.batch_size
+    admission, log, step = Admission(config), open_store(config).log, config.delivery.batch_size
     # The sink's own thread, so that the next batch is built during each fsync.
     with ThreadPoolExecutor(1) as thread:
         try:
-            thread.submit(sink.start).result()
+            thread.submit(log.start).result()
             writing = None
             for first in range(job.earlier, total, step):
-                batch = _batch(job, admission, range(first, min(first + step, total)))
+                batch = _batch(job, admission, log.derive, range(first, min(first + step, total)))
                 if writing:
                     writing.result()
-                writing = thread.submit(_write, sink, batch)
+                writing = thread.submit(_write, log, batch)
             if writing:
                 writing.result()
         finally:
-            thread.submit(sink.stop).result()
+            thread.submit(log.stop).result()
     require_statuses(job, stored=total)
 
 
-def _write(sink: Sink, batch: list[Packed]) -> None:
-    sink.write_packed(batch)
-    sink.tick()  # its housekeeping, which the daemon also calls for
+def _write(log: Log, batch: Batch) -> None:
+    log.append(batch)
+    log.tick()  # its housekeeping, which the daemon also calls for
 
 
-def _batch(job: Job, admission: Admission, numbers: range) -> list[Packed]:
-    batch = []
+def _batch(job: Job, admission: Admission, derive: Derive, numbers: range) -> Batch:
+    batch = Batch()
     for start in range(0, len(numbers), _GROUP):
         now = time.time_ns()
         group = [
             Delivery(*job.shape.message(number, job.size), STREAM, number + 1, now, CONSUMER, number + 1, now)
             for number in numbers[start : start + _GROUP]
         ]
-        batch += pack(group, admission.admit_all(group))
+        batch.extend(Batch.of(admission.admit_all(group), derive, group))
     return batch

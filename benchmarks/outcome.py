@@ -14,7 +14,7 @@ _DLQ = "REJECTS"
 
 def require_statuses(job: Job, **intended: int) -> None:
     with open_store(load_config(job.config_path)) as store:
-        found = +Counter(store.counts())
+        found = +Counter(store.storage.counts())
     if found != Counter(intended):
         raise BenchmarkError(f"the store should hold {intended}, but holds {dict(found)}")
 

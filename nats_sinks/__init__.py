@@ -16,8 +16,9 @@ if TYPE_CHECKING:
     from nats_sinks.errors import ConfigError, CustodyError, StoreUnavailable
     from nats_sinks.records.envelope import Delivery, NatsEnvelope
     from nats_sinks.records.record import Record
-    from nats_sinks.store.contract import Outcome, Sink, Store
+    from nats_sinks.store.contract import Outcome, Sink
     from nats_sinks.store.plugins import open_store
+    from nats_sinks.store.store import Store
 else:
     # Imported on first use: the command line and every pytest run pass through this file.
     _HOMES = {
@@ -31,7 +32,8 @@ else:
         "records.envelope": ("Delivery", "NatsEnvelope"),
         "errors": ("ConfigError", "CustodyError", "StoreUnavailable"),
         "records.record": ("Record",),
-        "store.contract": ("Outcome", "Sink", "Store"),
+        "store.contract": ("Outcome", "Sink"),
+        "store.store": ("Store",),
         "store.plugins": ("open_store",),
     }
 

@@ -12,7 +12,8 @@ from nats_sinks.admission.admit import Admission
 from nats_sinks.admission.normalize import Normalizer
 from nats_sinks.admission.signatures import signed_bytes, statement
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.selection import Selection, scan
+from nats_sinks.audit.search import Search, records_of
+from nats_sinks.audit.selection import Selection
 from nats_sinks.config.load import config_from
 from nats_sinks.config.model import Config
 from nats_sinks.config.protection import SignedField
@@ -21,6 +22,7 @@ from nats_sinks.ledger.note import base64_text
 from nats_sinks.records.envelope import NatsEnvelope
 from nats_sinks.records.record import Record, Status
 from nats_sinks.store.plugins import open_store
+from nats_sinks.store.reader import OnDamage
 
 
 @cache
@@ -77,11 +79,11 @@ def sign_message(
 def read_records(
     config: Config, *, status: Status | None = None, subject: str | None = None, decrypt: bool = False
 ) -> Iterator[Record]:
-    """The records of the configured store that are not erased, in log order."""
+    """Yield the records that are not erased, in log order. Damage is left out, and raises at the end."""
     if status not in (None, *get_args(Status)):
         raise ValueError(f"status must be one of {', '.join(get_args(Status))}")
     keys = ReaderKeys(config, decrypt=decrypt)
-    with open_store(config) as store:
-        for _, _, entry in scan(store, Selection((status,) if status else (), subject)):
-            if isinstance(entry, Record):
-                yield keys.readable(entry)
+    selection = Selection({"status": (status,)} if status else {}, (subject,) if subject else ())
+    with open_store(config) as store, store.reader(OnDamage.SKIP) as reader:
+        for _, record in records_of(Search(reader, keys).in_log_order(selection)):
+            yield keys.readable(record)

@@ -11,11 +11,14 @@ from msgspec import Raw
 from msgspec.structs import replace
 
 from nats_sinks.admission import policy
+from nats_sinks.admission.contents import Contents
 from nats_sinks.admission.encryption import Encryptor, Keyring, blind_value
 from nats_sinks.admission.findings import Findings
 from nats_sinks.admission.identity import content_digest, identity_digest, strategy_for
+from nats_sinks.admission.lineage import ARTIFACT_FIELD
+from nats_sinks.admission.lineage_rules import LineageRules
 from nats_sinks.admission.normalize import Normalizer
-from nats_sinks.admission.profiles import ARTIFACT_FIELD, Profiles
+from nats_sinks.admission.profiles import Profiles
 from nats_sinks.admission.signatures import SignatureCheck, Signatures
 from nats_sinks.common import subjects
 from nats_sinks.common.memo import Memo
@@ -60,6 +63,7 @@ class Admission:
         self._config = config
         self._normalizer = Normalizer(config)
         self.profiles = Profiles(config.mission_metadata)
+        self._lineage = LineageRules(config.mission_metadata, self.profiles)
         self._check_required_profiles()
         self._signatures = Signatures(config.message_authenticity)
         self.keyring = Keyring(config.encryption)
@@ -103,11 +107,21 @@ class Admission:
             policy.check_requirements(rules, envelope, self.profiles.named_by)
         metadata = envelope.mission_metadata
         findings = self.profiles.check(envelope, metadata) if metadata and not envelope.rejection else None
+        if envelope.rejection or "profile_unknown" in envelope.flags or (findings and findings.body_fault):
+            # The checks stopped short, but the message must still be found by all that it has.
+            findings = findings or Findings(envelope)
+            findings.lineage = self._undrawn_lineage(envelope)
         record = self._record(envelope, digest, encryptor)
         record.signature = verified
         if findings or self._strategy:
             self._add_findings(record, envelope, digest, findings, self._digest_key if encryptor else None)
         return record
+
+    def _undrawn_lineage(self, envelope: NatsEnvelope) -> list[tuple[str, str, bool]]:
+        drawn = {*envelope.lineage.items()}
+        drawn.update((field, value) for field, values in (envelope.links or {}).items() for value in values)
+        found = self._lineage.draw(Contents.of_envelope(envelope, self._config.mission_metadata))
+        return [(field, value, in_body) for field, value, in_body in found if (field, value) not in drawn]
 
     def whole(self, delivery: Delivery) -> Record:
         """Return all of an excluded message, for the DLQ alone, encrypted as it would have been in the store."""

@@ -8,8 +8,14 @@ from nats_sinks.common.times import parse_time
 from nats_sinks.records.envelope import NatsEnvelope
 
 ID_FIELDS = ("mission_id", "correlation_id", "causation_id", "tasking_id", "track_id", "event_id", "trace_id")
+BUILT_IN_FIELDS = (*ID_FIELDS, "source_system", "tenant", "region")
+"""Drawn from the metadata under any profile, or none."""
+ARTIFACT_FIELD = "artifact_sha256"
+FIXED_FIELDS = ("message_id", "subject", ARTIFACT_FIELD)
+"""Every record has these as it was stored, whatever the profiles say later."""
+MAX_LINEAGE_VALUES = 10_000
 
-_ID_FIELDS = frozenset(ID_FIELDS)
+_BUILT_IN_FIELDS = frozenset(BUILT_IN_FIELDS)
 _CLOUD_EVENT_IDS = {
     "ce_id": "event_id",
     "ce_correlationid": "correlation_id",
@@ -20,15 +26,30 @@ _TRACEPARENT = re.compile(r"(?!ff)[0-9a-f]{2}-((?!0{32})[0-9a-f]{32})-(?!0{16})[
 CONTEXT_HEADERS = frozenset({*_CLOUD_EVENT_IDS, "ce_source", "ce_time", "created_at", "traceparent"})
 
 
-def ids_in(metadata: dict[str, Any]) -> dict[str, str]:
-    ids = {}
-    for field in metadata:
-        if field in _ID_FIELDS:
-            value = metadata[field]
-            if type(value) is str:
-                ids[field] = value
-            elif type(value) is int:
-                ids[field] = str(value)
+def as_ids(values: list[Any]) -> list[str]:
+    """Return the distinct strings and integers among these values and in their lists, as text."""
+    items = (item for value in values for item in (value if type(value) is list else [value]))
+    return list(dict.fromkeys(str(item) for item in items if type(item) in (str, int)))
+
+
+def ids_in(metadata: dict[str, Any]) -> list[tuple[str, str]]:
+    """Return each built-in field and value: at the top of the metadata, under `correlation`, or under `source`."""
+    ids = _ids_at(metadata)
+    if type(correlation := metadata.get("correlation")) is dict:
+        ids += _ids_at(correlation)
+    if type(source := metadata.get("source")) is dict:
+        ids += [pair for pair in _ids_at(source) if pair[0] == "source_system"]
+    return ids
+
+
+def _ids_at(fields: dict[str, Any]) -> list[tuple[str, str]]:
+    ids = []
+    for field in fields:
+        if field in _BUILT_IN_FIELDS:
+            if type(value := fields[field]) is str:
+                ids.append((field, value))
+            else:
+                ids += [(field, each) for each in as_ids([value])[:MAX_LINEAGE_VALUES]]
     return ids
 
 

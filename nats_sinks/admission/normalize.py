@@ -158,9 +158,11 @@ class Normalizer:
             return None
         for envelope, metadata, raw in zip(envelopes, values, map(Raw, raws), strict=True):
             envelope.mission_metadata, envelope.mission_metadata_json = metadata, raw
-            envelope.lineage = ids_in(metadata)
-            if "correlation" in metadata and isinstance(correlation := metadata["correlation"], dict):
-                for field, value in ids_in(correlation).items():
+            ids = ids_in(metadata)
+            envelope.lineage = dict(ids)
+            if len(envelope.lineage) < len(ids):  # A field has several values.
+                envelope.lineage = {}
+                for field, value in ids:
                     envelope.link(field, value)
         return None
 

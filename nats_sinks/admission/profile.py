@@ -11,11 +11,10 @@ import jsonschema_rs
 
 from nats_sinks.admission.declaration import Declaration, Rule, SeriesPaths
 from nats_sinks.admission.findings import Findings, as_id, as_number
+from nats_sinks.admission.lineage import MAX_LINEAGE_VALUES, as_ids
 from nats_sinks.errors import Rejection
 from nats_sinks.records.fieldpath import FieldPath, Fields
 from nats_sinks.records.record import Artifact, Series
-
-MAX_LINEAGE_VALUES = 10_000
 
 _OPERATORS: dict[str, Callable[[Any, Any], bool]] = {
     "<": operator.lt,
@@ -68,7 +67,7 @@ class Profile:
         self.is_valid = self._metadata.is_valid
         self._body = None if declared.body is None else _part_validator(schema, declared.body)
         self._rules = [(rule, _test_for(rule, schema)) for rule in declared.rules]
-        self._lineage = [(field, _path(text)) for field, text in declared.lineage.items()]
+        self.lineage = [(field, _path(text)) for field, text in declared.lineage.items()]
         self._named_keys = frozenset(_keys_named_in(schema))
         self._identity_in_body = _mentions_body(declared.identity)
         self._series_in_body = _mentions_body(declared.model_dump(include={"series"}))
@@ -135,13 +134,12 @@ class Profile:
                 value = value.get(str(step)) if isinstance(value, dict) else None
 
     def _draw_lineage(self, findings: Findings, fields: Fields, where: str) -> None:
-        for field, path in self._lineage:
+        for field, path in self.lineage:
             values = path.all(fields)
             if len(values) > 1 or (values and type(values[0]) is not str):
-                values = [each for value in values for each in (value if isinstance(value, list) else [value])]
+                values = as_ids(values)
                 if len(values) > MAX_LINEAGE_VALUES:
                     raise self._invalid(f"{_placed(path.text, where)} has more than {MAX_LINEAGE_VALUES} values")
-                values = list(dict.fromkeys(map(as_id, values)))
             for value in values:
                 if value:
                     findings.lineage.append((field, value, path.in_body))

@@ -9,15 +9,12 @@ from typing import Any
 
 from nats_sinks.admission.declaration import BLOCK, Declaration
 from nats_sinks.admission.findings import Findings
-from nats_sinks.admission.lineage import ID_FIELDS
 from nats_sinks.admission.profile import Profile
 from nats_sinks.config.base import read_text
 from nats_sinks.config.metadata import MissionMetadataConfig
 from nats_sinks.config.parsing import parse_json, validate
 from nats_sinks.errors import ConfigError, Rejection
 from nats_sinks.records.envelope import NatsEnvelope
-
-ARTIFACT_FIELD = "artifact_sha256"
 
 logger = logging.getLogger(__name__)
 
@@ -79,9 +76,8 @@ class Profiles:
         if unknown := self._allowed - self._versions.keys():
             logger.warning("allowed_profiles has %s, which no profile defines.", ", ".join(sorted(unknown)))
 
-    def lineage_fields(self) -> list[str]:
-        declared = sorted({field for profile in self.all for field in profile.declared.lineage} | {ARTIFACT_FIELD})
-        return list(dict.fromkeys([*ID_FIELDS, "message_id", "subject", *declared]))
+    def versions_of(self, name: object) -> list[Profile]:
+        return list(dict.fromkeys(self._versions.get(name, {}).values())) if type(name) is str else []
 
     def get(self, name: object, version: object = None) -> Profile | None:
         versions = self._versions.get(name) if type(name) is str else None

@@ -1,1 +1,1 @@
-"""What auditors ask of a store. Written once, over the Store contract."""
+"""What auditors ask of a store, and what may be erased from it. Written once, for every kind of store."""

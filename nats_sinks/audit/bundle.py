@@ -7,17 +7,16 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from nats_sinks.audit import receipts
-from nats_sinks.audit.checkpoints import signed_heads
-from nats_sinks.audit.logs import LogReader
+from nats_sinks.audit.subtrees import SubtreeRoots
 from nats_sinks.common.strictjson import NOT_JSON
 from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.commit import log_of
 from nats_sinks.ledger.note import Checkpoint, Verifier, verify_note
 from nats_sinks.ledger.proofs import Proof, consistency_spans, inclusion_spans, verify_consistency, verify_inclusion
 from nats_sinks.records.record import Notice, Ref, Tombstone, decode_entry
-from nats_sinks.store.continuity import contradiction, leaves_of
-from nats_sinks.store.contract import Store
+from nats_sinks.store.checks import contradiction, hash_lines
+from nats_sinks.store.reader import Reader
+from nats_sinks.store.receipts import TombstoneCheck
 
 MAX_BUNDLE_BYTES = 256 * 2**20
 
@@ -39,30 +38,30 @@ class Bundle(Struct, tag_field="schema", tag="nats_sinks.proof.v1", forbid_unkno
     growth: list[Growth]
 
 
-def make_bundle(store: Store, refs: Sequence[Ref], earlier_notes: Sequence[str] = ()) -> Bundle:
-    """An erased record is proved by its tombstone and its receipt."""
-    reader = LogReader(store)
+def make_bundle(reader: Reader, refs: Sequence[Ref], earlier_notes: Sequence[str] = ()) -> Bundle:
+    """Prove entries, and growth from earlier checkpoints. An erased record is proved by its tombstone and receipt."""
     lines = {ref: reader.line(ref) for ref in refs}
     for entry in map(decode_entry, list(lines.values())):
         if isinstance(entry, Tombstone):
             lines[entry.receipt] = reader.line(entry.receipt)
-    heads = signed_heads(store)  # After the lines, so that the heads cover them.
+    heads = reader.signed_heads()
+    roots = {log: SubtreeRoots(reader.storage, log) for log in heads}
     bundle = Bundle([], [])
     for ref, line in lines.items():
         if not (head := heads.get(ref.log)):
             raise IntegrityError(f"No trusted key signs log {ref.log}, so {ref} cannot be proved.")
-        hashes = reader.roots(ref.log, inclusion_spans(ref.index, head.size))
+        hashes = roots[ref.log].of(inclusion_spans(ref.index, head.size))
         bundle.entries.append(Inclusion(line.decode(), Proof(ref.index, hashes, head.checkpoint).text()))
     for note in earlier_notes:
         earlier = Checkpoint.parse(note)
         log = log_of(earlier.origin)
-        if why := "it is not in this store" if log not in heads else contradiction(store, log, note):
+        if why := "it is not in this store" if log not in heads else contradiction(reader.storage, log, note):
             raise IntegrityError(f"Log {log} did not grow from that checkpoint: {why}.")
-        hashes = reader.roots(log, consistency_spans(earlier.size, heads[log].size))
+        hashes = roots[log].of(consistency_spans(earlier.size, heads[log].size))
         bundle.growth.append(Growth(note, heads[log].checkpoint, hashes))
     try:  # A forged tombstone or checkpoint must show now, and not on the auditor's desk.
-        if trusted := store.state.trusted_keys():
-            check_bundle(bundle, trusted)
+        if reader.trusted:
+            check_bundle(bundle, reader.trusted)
     except ValueError as error:
         raise IntegrityError(f"The proof would fail: {error}. `nats-sink verify CONFIG` says more.") from None
     return bundle
@@ -104,22 +103,21 @@ def check_bundle(bundle: Bundle, trusted: Sequence[Verifier]) -> dict[str, Any]:
         try:
             proof, line = Proof.parse(item.proof), item.entry.encode()
             head = _signed(proof.checkpoint, trusted)
-            verify_inclusion(leaves_of([line])[0], proof.index, head.size, proof.hashes, head.root)
+            verify_inclusion(hash_lines([line]).leaves[0], proof.index, head.size, proof.hashes, head.root)
             if proved.setdefault(Ref(log_of(head.origin), proof.index), line) != line:
                 raise ValueError("another entry has its index")
         except ValueError as error:
             raise ValueError(f"entry {number} of the bundle fails: {error}") from None
-    allowed: dict[Ref, receipts.Covered] = {}
+    tombstones = TombstoneCheck(lambda receipt: decode_entry(proved.get(receipt, b"")))
     for ref, line in proved.items():
         if (entry := decode_entry(line)) is None or entry.log_index != ref.index:
             raise ValueError(f"{ref} is not an entry that this version can read")
         if isinstance(entry, Tombstone):
-            if entry.receipt not in allowed:
-                allowed[entry.receipt] = receipts.covered_by(decode_entry(proved.get(entry.receipt, b"")))
-            if not receipts.is_covered(allowed[entry.receipt], ref.log, entry, line):
-                raise ValueError(f"{ref} is erased, and the bundle has no receipt for that")
+            tombstones.add(ref.log, [(entry, line)])
         about = ("kind",) if isinstance(entry, Notice) else ("status", "stream", "stream_sequence", "message_id")
         entries.append({"record": str(ref)} | {name: getattr(entry, name, None) for name in (*about, "stored_at_ns")})
+    for ref in tombstones.uncovered():
+        raise ValueError(f"{ref} is erased, and the bundle has no receipt for that")
     for step in bundle.growth:
         earlier, later = _signed(step.earlier, trusted), _signed(step.later, trusted)
         if earlier.origin != later.origin:

@@ -9,7 +9,7 @@ from nats_sinks.audit.accounting import StreamSnapshot, account
 from nats_sinks.audit.generations import SequenceMap
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.reread import Rereader
-from nats_sinks.audit.selection import DAMAGED_CONTENT, Selection, damaged_record, require_logs, scan
+from nats_sinks.audit.search import DAMAGED_CONTENT, Search, damaged_record
 from nats_sinks.audit.series import Producers
 from nats_sinks.audit.snapshot import look_at_stream
 from nats_sinks.common.strictjson import decode
@@ -17,7 +17,8 @@ from nats_sinks.common.text import printable
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
 from nats_sinks.records.record import Record, Tombstone
-from nats_sinks.store.contract import Store
+from nats_sinks.store.reader import Reader
+from nats_sinks.store.store import Store
 
 _STATUSES = ("stored", "duplicate", "quarantined", "erased")
 _ABSENCES = ("pending", "missing", "unknown", "passed_over", "filtered_out")
@@ -72,8 +73,8 @@ class _Tally:
             self.producers.add(series, record.jetstream_at_ns)
 
 
-def _notices(store: Store, kind: str) -> list[dict[str, Any]]:
-    return [notice.data for _, notice in store.notices(kind)]
+def _notices(reader: Reader, kind: str) -> list[dict[str, Any]]:
+    return [notice.data for _, notice in reader.notices(kind)]
 
 
 def _ask_server(config: Config, offline: bool) -> tuple[StreamSnapshot | None, list[str]]:
@@ -92,23 +93,26 @@ def coverage(
     *,
     keys: ReaderKeys | None = None,
     offline: bool = False,
+    show_values: bool = False,
     progress: Callable[[int], None] = lambda count: None,
-    also: Callable[[Record | Tombstone], None] | None = None,
+    also: Callable[[str, Record | Tombstone], None] | None = None,
 ) -> dict[str, Any]:
     """`also` sees every message, so that a caller with more to count needs no second pass."""
-    require_logs(store)
+    store.reader().finish()  # What is wrong with the store is said before the server is waited for.
     # The server first: what had left the stream by then, and is in no log afterwards, is really gone.
     snapshot, notes = _ask_server(config, offline)
-    tally = _Tally(Rereader(config, keys) if keys and keys.decrypt else None, _notices(store, "source"))
-    for log, _, entry in scan(store, Selection(), progress, interleaved=True):
-        tally.add(log, entry)
-        if also:
-            also(entry)
+    keys = keys or ReaderKeys(config)
+    with store.reader() as reader:
+        sources, gaps = _notices(reader, "source"), _notices(reader, "gap")
+        tally = _Tally(Rereader(config, keys) if keys.decrypt else None, sources)
+        for log, _, entry in Search(reader, keys, progress).interleaved():
+            tally.add(log, entry)
+            if also:
+                also(log, entry)
     if snapshot:  # And again, since the logs may have grown past what it then said.
         later, notes = _ask_server(config, offline)
         snapshot = later and snapshot._replace(last=later.last)
     exact = not notes
-    sources, gaps = _notices(store, "source"), _notices(store, "gap")
     streams: list[dict[str, Any]] = []
     for name in sorted({*(stream for stream, _ in tally.statuses), *(source["stream"] for source in sources)}):
         generations = tally.sequences(name).generations(source for source in sources if source["stream"] == name)
@@ -124,6 +128,9 @@ def coverage(
         notes.append("Producers' gaps are an upper bound: erased, quarantined and pending messages count as absent.")
     if tally.unread_series:
         notes.append(f"{tally.unread_series} encrypted records are left out of the producers' figures. Add --decrypt.")
+    if not show_values:
+        _redact(producers)
+        tally.unknown_profiles.clear()
     return {
         **totals,
         "missing_is_exact": exact,
@@ -137,6 +144,14 @@ def coverage(
         ],
         "notes": notes,
     }
+
+
+def _redact(producers: list[dict[str, Any]]) -> None:
+    """Number the producers, whose names and boots are metadata values."""
+    numbers: dict[str, int] = {}
+    for each in producers:
+        number = numbers.setdefault(each["producer"], len(numbers) + 1)
+        each |= {"producer": f"Producer {number}", "boot": each["boot"] and "(redacted)"}
 
 
 def _stream_notes(stream: dict[str, Any], *, asked: bool) -> list[str]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from nats_sinks.common import ranges
 from nats_sinks.ledger.commit import HINT_SIZE, Commit
-from nats_sinks.store.contract import Batch
+from nats_sinks.store.storage import RawBatch
 
 
 class Damage(NamedTuple):
@@ -15,7 +15,7 @@ class Damage(NamedTuple):
     what: str
 
 
-def locate(batch: Batch, leaves: list[bytes], commit: Commit, start: int) -> list[Damage]:
+def locate(batch: RawBatch, leaves: list[bytes], commit: Commit, start: int) -> list[Damage]:
     """`start` is the index that the batch should begin at. The result is never empty."""
     found = []
     if commit.first > start + max(0, len(leaves) - len(commit.hints) // HINT_SIZE):
@@ -26,7 +26,7 @@ def locate(batch: Batch, leaves: list[bytes], commit: Commit, start: int) -> lis
     return found or [Damage(batch.place(0), start, commit.size - 1, "changed, somewhere in this batch")]
 
 
-def _compare_hints(batch: Batch, leaves: list[bytes], commit: Commit) -> Iterator[Damage]:
+def _compare_hints(batch: RawBatch, leaves: list[bytes], commit: Commit) -> Iterator[Damage]:
     hints = [commit.hints[at : at + HINT_SIZE] for at in range(0, len(commit.hints), HINT_SIZE)]
     unseen = {hint: index for index, hint in enumerate(hints, commit.first)}
     indexes = [unseen.pop(leaf[:HINT_SIZE], None) for leaf in leaves]

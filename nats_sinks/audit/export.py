@@ -8,7 +8,7 @@ from urllib.parse import quote
 from msgspec import Struct
 
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.selection import DAMAGED_CONTENT, damaged_record
+from nats_sinks.audit.search import DAMAGED_CONTENT, damaged_record
 from nats_sinks.common.durable import open_private
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import ConfigError

@@ -1,41 +1,21 @@
-"""Finds the records that carry an id, and shows them without their content."""
+"""Lists the records of a selection, without their content."""
 
-import heapq
-from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import Any
 
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.selection import (
-    DAMAGED_CONTENT,
-    Selection,
-    created_at_ns,
-    damaged_record,
-    is_superseded,
-    require_logs,
-)
+from nats_sinks.audit.search import DAMAGED_CONTENT, Search, damaged_record, records_of
+from nats_sinks.audit.selection import Selection, checked_path, created_at_ns
 from nats_sinks.common.strictjson import decode
+from nats_sinks.errors import ConfigError
 from nats_sinks.records.record import Record, Ref
-from nats_sinks.store.contract import Store
+from nats_sinks.store.store import Store
 
 MAX_LIMIT = 1000
 
 
-def order_of(found: tuple[Ref, Record]) -> tuple[int, str, int]:
-    return found[1].stored_at_ns, found[0].log, found[0].index
-
-
-def matching(
-    store: Store, field: str, values: Sequence[str], selection: Selection, after: Ref | None = None
-) -> Iterator[tuple[Ref, Record]]:
-    """The records that have any of the values, oldest first."""
-    for ref, record in heapq.merge(*(store.find(field, value, after) for value in values), key=order_of):
-        if selection.takes(record) and not is_superseded(store, ref, record):
-            yield ref, record
-
-
 def redacted(ref: Ref, record: Record) -> dict[str, Any]:
-    """No body, header or metadata value: only the names of the metadata's keys."""
+    """Describe a record with no body, header or metadata value: only the names of the metadata's keys."""
     try:
         keys = sorted(decode(record.mission_metadata) or ())
     except DAMAGED_CONTENT:
@@ -66,28 +46,25 @@ def redacted(ref: Ref, record: Record) -> dict[str, Any]:
     }
 
 
-def query_lineage(
-    store: Store,
-    field: str,
-    value: str,
+def page_of(
+    search: Search,
+    selection: Selection,
     *,
     limit: int = 50,
-    selection: Selection = Selection(),  # noqa: B008
     after: Ref | None = None,
     include_payload: bool = False,
-    keys: ReaderKeys | None = None,
+    use_index: bool = True,
 ) -> dict[str, Any]:
-    """One page, oldest first. Pass its `next` as `after` for the following one."""
-    require_logs(store)
-    found = matching(store, field, keys.spellings(value) if keys else [value], selection, after)
-    records = [
-        redacted(ref, record)
-        | ({"payload_json": (keys.readable(record) if keys else record).payload.copy()} if include_payload else {})
-        for ref, record in islice(found, limit)
-    ]
+    """Return one page, oldest first. Pass its `next` as `after` for the following one."""
+    found = records_of(search.select(selection, after, use_index=use_index))
+    records = []
+    for ref, record in islice(found, limit):
+        records.append(redacted(ref, record))
+        if include_payload:
+            records[-1]["payload_json"] = search.keys.readable(record).payload.copy()
     has_more = next(found, None) is not None
     return {
-        "field": field,
+        "field": next(iter(selection.where), None),
         "limit": limit,
         "record_count": len(records),
         "payload_included": include_payload,
@@ -95,3 +72,26 @@ def query_lineage(
         "next": records[-1]["record"] if has_more else None,
         "records": records,
     }
+
+
+def query_lineage(
+    store: Store,
+    field: str,
+    value: str,
+    *,
+    limit: int = 50,
+    after: Ref | str | None = None,
+    include_payload: bool = False,
+) -> dict[str, Any]:
+    """Return one page of the records that have this value in a lineage field, or at a path such as `metadata.a.b`."""
+    keys = ReaderKeys(store.config)
+    try:
+        selection = Selection({checked_path(field, lambda: keys.rules.fields): (value,)})
+        cursor = Ref.parse(after) if isinstance(after, str) else after
+    except ValueError as error:
+        raise ConfigError(f"The field or the cursor {error}.") from None
+    with store.reader() as reader:
+        search = Search(reader, keys)
+        page = page_of(search, selection, limit=limit, after=cursor, include_payload=include_payload)
+    search.require_complete()
+    return page

@@ -5,45 +5,43 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from msgspec.structs import replace
+
 from nats_sinks.audit.lineage import redacted
-from nats_sinks.audit.selection import Selection, require_logs
-from nats_sinks.records.record import ANY_QUARANTINE, ANY_REPLAY, Record, Ref
-from nats_sinks.store.contract import Store
+from nats_sinks.audit.search import Search, records_of
+from nats_sinks.audit.selection import Selection
+from nats_sinks.records.record import Record, Ref
 
 _MAX_DETAILS = 5
 
 
 @dataclass(frozen=True)
 class Choice:
-    reasons: tuple[str, ...] = ()
+    """A selection, and perhaps the names or stream sequences of the only records that are meant."""
+
+    selection: Selection = Selection()  # noqa: RUF009
     records: tuple[Ref, ...] = ()
     sequences: tuple[int, ...] = ()
-    selection: Selection = Selection()  # noqa: RUF009
 
-    def takes(self, ref: Ref, record: Record) -> bool:
-        named = not (self.records or self.sequences) or ref in self.records or record.stream_sequence in self.sequences
-        return named and (not self.reasons or record.reason in self.reasons) and self.selection.takes(record)
+    def names(self, ref: Ref, record: Record) -> bool:
+        return not (self.records or self.sequences) or ref in self.records or record.stream_sequence in self.sequences
 
 
-def replayed(store: Store) -> set[Ref | None]:
-    return {record.replay_of for _, record in store.find("replay_of", ANY_REPLAY)}
-
-
-def quarantined(
-    store: Store, choice: Choice, superseded: set[Ref | None], after: Ref | None = None
-) -> Iterator[tuple[Ref, Record]]:
-    require_logs(store)
-    for ref, record in store.find("quarantine", ANY_QUARANTINE, after):
-        if ref not in superseded and choice.takes(ref, record):
+def quarantined(search: Search, choice: Choice) -> Iterator[tuple[Ref, Record]]:
+    if "quarantined" not in choice.selection.where.get("status", ["quarantined"]):
+        return
+    selection = replace(choice.selection, where=choice.selection.where | {"status": ("quarantined",)})
+    for ref, record in records_of(search.select(selection)):
+        if choice.names(ref, record):
             yield ref, record
 
 
-def summarize(store: Store, choice: Choice, limit: int) -> dict[str, Any]:
+def summarize(search: Search, choice: Choice, limit: int) -> dict[str, Any]:
     """Counts by reason, each with its commonest details, and the oldest `limit` records, redacted."""
     counts: Counter[str | None] = Counter()
     details: dict[str | None, Counter[str | None]] = {}
     records: list[dict[str, Any]] = []
-    for ref, record in quarantined(store, choice, replayed(store)):
+    for ref, record in quarantined(search, choice):
         counts[record.reason] += 1
         seen = details.setdefault(record.reason, Counter())
         if record.detail in seen or len(seen) < 1000:

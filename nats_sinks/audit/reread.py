@@ -2,7 +2,6 @@
 
 from nats_sinks.admission.findings import Findings
 from nats_sinks.admission.normalize import Normalizer
-from nats_sinks.admission.profiles import Profiles
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.common.strictjson import decode
 from nats_sinks.config.model import Config
@@ -11,7 +10,7 @@ from nats_sinks.records.record import Record
 
 class Rereader:
     def __init__(self, config: Config, keys: ReaderKeys) -> None:
-        self.profiles, self._keys, self._normalizer = Profiles(config.mission_metadata), keys, Normalizer(config)
+        self.profiles, self._keys, self._normalizer = keys.rules.profiles, keys, Normalizer(config)
 
     def findings(self, record: Record) -> Findings | None:
         """None unless the record is encrypted and we were asked to decrypt."""

@@ -1,40 +1,74 @@
-"""Which records a command is about, and reading them with one effective status each."""
+"""Which records a command is about."""
 
-import heapq
-from collections import Counter
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from itertools import chain
-from operator import itemgetter
+import re
+from collections.abc import Callable, Sequence
 from typing import Literal
 
-from nats_sinks.common import subjects
-from nats_sinks.errors import CustodyError, IntegrityError
-from nats_sinks.records.record import ANY_REPLAY, Record, Ref, Tombstone, decode_entry
-from nats_sinks.store.contract import Store
+from msgspec import Struct
+
+from nats_sinks.admission.lineage import BUILT_IN_FIELDS, FIXED_FIELDS
+from nats_sinks.common.times import format_time
+from nats_sinks.records import fieldpath
+from nats_sinks.records.record import Record, Tombstone
 
 Clock = Literal["created", "jetstream", "stored"]
 
+STATUSES = ("stored", "duplicate", "quarantined", "erased")
+MARKINGS = ("classification", "priority", "label")
+_PLAIN_PATHS = (*MARKINGS, "status", "reason")
+
 
 def created_at_ns(record: Record) -> int:
-    """The publisher's time, or else JetStream's."""
+    """Return the publisher's time, or else JetStream's."""
     return record.jetstream_at_ns if record.created_at_ns is None else record.created_at_ns
 
 
-@dataclass(frozen=True)
-class Selection:
-    statuses: tuple[str, ...] = ()
-    subject: str | None = None
+def is_lineage_field(path: str) -> bool:
+    return "." not in path and path not in _PLAIN_PATHS
+
+
+def checked_path(text: str, lineage_fields: Callable[[], Sequence[str]]) -> str:
+    """Return the path as a selection spells it. Raises ValueError, listing the choices."""
+    root, dot, rest = text.strip().partition(".")
+    if dot and root.lower() in ("metadata", "body"):
+        return fieldpath.checked_path(f"{root.lower()}.{rest}")
+    if dot and root.lower() == "header" and re.fullmatch(r"[!-9;-~]+", rest):
+        return f"header.{rest.lower()}"
+    if not dot and root.lower() in (*_PLAIN_PATHS, *BUILT_IN_FIELDS, *FIXED_FIELDS):
+        return root.lower()
+    fields = lineage_fields()
+    # People type a field as their events spell it: segmentId for segment_id.
+    alike = [each for each in fields if fieldpath.loose_key(each) == fieldpath.loose_key(text)]
+    if text in fields or len(alike) == 1:
+        return text if text in fields else alike[0]
+    choices = ", ".join([*fields, *_PLAIN_PATHS])
+    raise ValueError(f"must be a path such as metadata.a.b, body.a.b or header.Name, or one of {choices}")
+
+
+class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
+    """All that is set must match. With nothing set, it takes every record."""
+
+    where: dict[str, tuple[str, ...]] = {}
+    """By path, the values of which a record must have one."""
+    subjects: tuple[str, ...] = ()
+    """Patterns, of which one must match."""
     since_ns: int | None = None
     until_ns: int | None = None
     """Exclusive."""
     clock: Clock = "created"
 
-    def takes(self, entry: Record | Tombstone) -> bool:
-        if self.statuses and entry.status not in self.statuses:
-            return False
-        if self.subject and not (isinstance(entry, Record) and subjects.matches(self.subject, entry.subject)):
-            return False
+    @property
+    def takes_all(self) -> bool:
+        return not self.where and not self.subjects and self.since_ns is None and self.until_ns is None
+
+    def narrowed(self, path: str, values: Sequence[str]) -> "Selection":
+        """Return a selection that also asks for one of these values, or for one that it already has at that path."""
+        if not values:
+            return self
+        where = self.where | {path: tuple(dict.fromkeys([*self.where.get(path, ()), *values]))}
+        return Selection(where, self.subjects, self.since_ns, self.until_ns, self.clock)
+
+    def in_window(self, entry: Record | Tombstone) -> bool:
         if self.since_ns is None and self.until_ns is None:
             return True
         at = entry.jetstream_at_ns
@@ -42,75 +76,25 @@ class Selection:
             at = entry.stored_at_ns if self.clock == "stored" else created_at_ns(entry)
         return (self.since_ns is None or self.since_ns <= at) and (self.until_ns is None or at < self.until_ns)
 
+    def values(self) -> list[str]:
+        """Return what could name a person or a device: the values of all paths but the markings and the verdict."""
+        return [value for path, values in self.where.items() if path not in _PLAIN_PATHS for value in values]
 
-def require_logs(store: Store) -> list[str]:
-    """An empty answer from the wrong place would look like a true one."""
-    if logs := store.logs():
-        return logs
-    raise CustodyError(f"{store.describe()} holds no log. Check the config's `sink`, or run the daemon first.")
-
-
-DAMAGED_CONTENT = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
-"""What reading a record's body or metadata raises if its line was edited, and still decodes."""
-
-
-def damaged_record(record: Record | Tombstone) -> IntegrityError:
-    return IntegrityError(f"Entry {record.log_index} is damaged. `nats-sink verify CONFIG` says where it is.")
-
-
-def is_superseded(store: Store, ref: Ref, record: Record) -> bool:
-    return record.status == "quarantined" and any(store.find("replay_of", str(ref)))
+    def describe(self, *, with_values: bool = True) -> str:
+        parts = [f"subject {' or '.join(self.subjects)}"] if self.subjects else []
+        for path, values in self.where.items():
+            is_shown = values and (with_values or path in _PLAIN_PATHS)
+            parts.append(f"{path} {' or '.join(values) if is_shown else '(redacted)'}")
+        for word, at_ns in ("since", self.since_ns), ("before", self.until_ns):
+            if at_ns is not None:
+                parts.append(f"{self.clock} {word} {format_time(at_ns, 'seconds')}")
+        return ", ".join(parts) or "every record"
 
 
-Row = tuple[str, bytes, Record | Tombstone]
-
-
-def scan(
-    store: Store,
-    selection: Selection,
-    progress: Callable[[int], None] = lambda count: None,
-    *,
-    interleaved: bool = False,
-) -> Iterator[Row]:
-    """The log, line and entry of each message, as of the moment of the call.
-
-    In log order, or with several workers' logs `interleaved` by time. A damaged or missing line is passed over,
-    and raises IntegrityError at the end.
-    """
-    sizes = {log: head.size for log in require_logs(store) if (head := store.head(log))}
-    replays = store.find("replay_of", ANY_REPLAY)
-    superseded = {record.replay_of for ref, record in replays if ref.index < sizes.get(ref.log, 0)}
-    counts = Counter[str]()
-
-    def batches(log: str) -> Iterator[tuple[int, list[Row]]]:
-        stored_at_ns = 0
-        for lines in (part for batch in store.batches(log) if batch.commit is not None for _, part in batch.parts()):
-            entries = list(map(decode_entry, lines))
-            counts.update(lines=len(lines), damaged=sum([entry is None for entry in entries]))
-            progress(len(lines))
-            # An erased replay and its erased source are one message.
-            rows: list[Row] = [
-                (log, line, entry)
-                for line, entry in zip(lines, entries, strict=True)
-                if type(entry) is Record or (type(entry) is Tombstone and not entry.replayed)
-            ]
-            if selection != Selection():
-                rows = [row for row in rows if selection.takes(row[2])]
-            if superseded:
-                rows = [row for row in rows if Ref(log, row[2].log_index) not in superseded]
-            last = entries[-1] if entries else None
-            yield (stored_at_ns := getattr(last, "stored_at_ns", stored_at_ns)), rows
-            if last and last.log_index >= sizes[log] - 1:
-                return
-
-    def all_rows() -> Iterator[Row]:
-        logs = list(map(batches, sizes))
-        for _, rows in heapq.merge(*logs, key=itemgetter(0)) if interleaved else chain(*logs):
-            yield from rows
-        advice = "`nats-sink verify CONFIG` says where"
-        if counts["damaged"]:
-            raise IntegrityError(f"{counts['damaged']} damaged lines were left out. {advice}.")
-        if counts["lines"] != (signed := sum(sizes.values())):
-            raise IntegrityError(f"Found {counts['lines']} entries where {signed} were signed. {advice}.")
-
-    return all_rows()
+def without_values(text: str, values: Sequence[str]) -> str:
+    """Redact values from text that is apt to quote them, such as the reason for a hold."""
+    for value in sorted(filter(None, map(str.strip, values)), key=len, reverse=True):
+        # A short value is redacted only as a word of its own, or it would riddle the text.
+        pattern = re.escape(value) if len(value) > 3 else rf"(?<!\w){re.escape(value)}(?!\w)"
+        text = re.sub(pattern, "(redacted)", text, flags=re.IGNORECASE)
+    return text

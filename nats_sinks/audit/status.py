@@ -7,7 +7,6 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
-from nats_sinks.audit.logs import LogReader
 from nats_sinks.common.strictjson import decode
 from nats_sinks.config.model import Config, MetricsConfig
 from nats_sinks.errors import CustodyError
@@ -15,7 +14,7 @@ from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.jetstream.streams import stream_info
 from nats_sinks.records.record import Ref, decode_entry
-from nats_sinks.store.contract import Store
+from nats_sinks.store.store import Store
 
 _SAMPLE_SECONDS = 0.5
 
@@ -24,7 +23,8 @@ async def _consumer(config: Config) -> dict[str, Any]:
     async with Connection(config.nats) as connection:
         stream, consumer = await stream_info(connection, config.nats.stream), Consumer(connection, config)
         before, started = await consumer.lookup(), time.monotonic()
-        await asyncio.sleep(_SAMPLE_SECONDS * bool(before))
+        if before:
+            await asyncio.sleep(_SAMPLE_SECONDS)
         if not (before and (info := await consumer.lookup())):
             return {"backlog": stream.messages, "messages_per_second": 0, "pulling": False}
     done = (info.delivered - info.unacknowledged) - (before.delivered - before.unacknowledged)
@@ -48,15 +48,13 @@ def _daemon(config: MetricsConfig) -> dict[str, Any] | None:
 
 
 def _store(store: Store) -> dict[str, Any]:
-    reader, logs = LogReader(store), []
-    if not store.logs() and any(kept.store == store.describe() for kept in store.state.remembered().values()):
-        raise CustodyError(f"{store.describe()} is empty or missing, but it had entries. Check that it is mounted.")
-    for log in store.logs():
-        if head := store.head(log):
-            last = decode_entry(reader.line(Ref(log, head.size - 1)))
-            at_ns = getattr(last, "stored_at_ns", None)
-            logs.append({"log": log, "size": head.size, "root": head.tree().root(), "committed_at_ns": at_ns})
-    counts = store.counts() if logs else {}
+    logs, counts = [], dict[str, int]()
+    if store.storage.logs() or store.identity().saved:  # Before the first run there is neither.
+        with store.reader() as reader:
+            for log, head in reader.heads.items():
+                at_ns = getattr(decode_entry(reader.line(Ref(log, head.size - 1))), "stored_at_ns", None)
+                logs.append({"log": log, "size": head.size, "root": head.tree().root(), "committed_at_ns": at_ns})
+        counts.update(store.storage.counts())
     statuses = ("stored", "duplicate", "quarantined", "erased")
     return {"counts": {status: counts.get(status, 0) for status in statuses}, "checkpoints": logs}
 

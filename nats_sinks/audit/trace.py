@@ -7,33 +7,33 @@ from typing import Any, Literal
 
 from nats_sinks.admission.declaration import TraceEdge
 from nats_sinks.admission.profile import Profile
-from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.lineage import matching, redacted
+from nats_sinks.audit.lineage import redacted
 from nats_sinks.audit.reread import Rereader
-from nats_sinks.audit.selection import Selection
+from nats_sinks.audit.search import Search
 from nats_sinks.common.strictjson import decode
 from nats_sinks.config.model import Config
 from nats_sinks.records.fieldpath import FieldPath
 from nats_sinks.records.record import Record, Ref
-from nats_sinks.store.contract import Store
 
 Direction = Literal["causes", "effects"]
 Found = tuple[Ref, Record]
 Node = dict[str, Any]
 
 _CAUSATION = [TraceEdge(field="causation_id", to=to, relation="cause") for to in ("message_id", "event_id")]
-_NOT_DUPLICATES = Selection(statuses=("stored", "quarantined"))
 
 
 class Tracer:
-    def __init__(self, config: Config, store: Store, keys: ReaderKeys) -> None:
-        self._store, self._keys, self._rereader = store, keys, Rereader(config, keys)
+    def __init__(self, config: Config, search: Search) -> None:
+        self._search, self._keys, self._rereader = search, search.keys, Rereader(config, search.keys)
         self._profiles = self._rereader.profiles
         declared = (link for profile in self._profiles.all for link in profile.declared.links)
         self._all_links = list(dict.fromkeys([*_CAUSATION, *declared]))
 
     def find(self, field: str, value: str) -> Iterator[Found]:
-        return matching(self._store, field, self._keys.spellings(value), _NOT_DUPLICATES)
+        """Yield the events that were linked to this value when they were stored."""
+        for ref, record in self._search.reader.find(field, *self._keys.spellings(value)):
+            if record.status == "stored" or (record.status == "quarantined" and ref not in self._search.superseded):
+                yield ref, record
 
     def trace(self, starts: Iterator[Found], *, depth: int, limit: int) -> dict[str, Any]:
         """Breadth first, so that a limit cuts off the far end. Each record is expanded once in each direction."""

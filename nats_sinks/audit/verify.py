@@ -1,25 +1,28 @@
 """Checks every line of every log against its signed checkpoints, a batch at a time."""
 
 import time
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from functools import lru_cache
+from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any
 
 from msgspec import Struct, field
 
-from nats_sinks.audit import receipts
 from nats_sinks.audit.damage import locate
-from nats_sinks.audit.logs import LogReader
-from nats_sinks.errors import CustodyError, IntegrityError, StoreUnavailable
+from nats_sinks.audit.retention import review
+from nats_sinks.audit.retention.book import KINDS, Book
+from nats_sinks.audit.search import Progress, no_progress
+from nats_sinks.errors import CustodyError
 from nats_sinks.ledger.commit import Commit, decode_commit, hints_of, log_of
 from nats_sinks.ledger.note import Checkpoint, UnknownKey, Verifier, verify_note
 from nats_sinks.ledger.tree import Tree
 from nats_sinks.records.record import Artifact, Entry, Notice, Record, Ref, Tombstone, decode_entry
 from nats_sinks.store.artifact_files import ArtifactFiles
-from nats_sinks.store.continuity import contradiction, leaves_of
-from nats_sinks.store.contract import Batch, Store
+from nats_sinks.store.checks import check_batch, contradiction, hash_lines
+from nats_sinks.store.identity import describe_foreign
+from nats_sinks.store.reader import OnDamage, Reader
+from nats_sinks.store.receipts import TombstoneCheck
+from nats_sinks.store.storage import RawBatch, Storage, in_parts
+from nats_sinks.store.store import Store
 
 NO_EARLIER_CHECKPOINT = "There is no earlier checkpoint to compare with, so entries cut off the end would not show."
 MAX_FAULTS = 10_000
@@ -49,6 +52,8 @@ class Verification(Struct):
     ok: bool = True
     records: int = 0
     erased: int = 0
+    erasing: int = 0
+    """Records whose erasure is under way, or was interrupted."""
     artifacts: int = 0
     set_aside: int = 0
     checkpoints_matched: int = 0
@@ -72,22 +77,48 @@ class Verification(Struct):
             self.faults_not_listed += 1
 
 
+class _Verifier:
+    """What the checks of all logs share."""
+
+    def __init__(self, storage: Storage, trusted: Sequence[Verifier], artifacts: ArtifactFiles | None) -> None:
+        self.storage, self.trusted, self.artifacts = storage, trusted, artifacts
+        self.result, self.book = Verification(), Book(None)
+        self.tombstones = TombstoneCheck(self._read_receipt)
+        self._unsigned, self._signed = self.reader(), Reader(storage, trusted, OnDamage.SKIP)
+
+    def reader(self) -> Reader:
+        """Open a reader of the store as it is now. Signatures and damage are for the check of each log to report."""
+        return Reader(self.storage, (), OnDamage.SKIP)
+
+    def _read_receipt(self, ref: Ref) -> Entry | None:
+        is_newer_than_this_run = ref.index >= self._unsigned.sizes.get(ref.log, 0)
+        return (self._signed if is_newer_than_this_run else self._unsigned).receipt(ref)
+
+    def check_erasures(self) -> None:
+        result = self.result
+        for ref in self.tombstones.uncovered():
+            result.add(Fault(ref.log, f"log {ref.log}", "erased without a receipt", ref.index, ref.index))
+        for ref, holds in review.holds_left_out(self.book):
+            what = f"this erasure left out {', '.join(holds)}, which was in force"
+            result.add(Fault(ref.log, f"log {ref.log}", what, ref.index, ref.index))
+        for each in review.leftovers(self.reader(), self.book, self.tombstones.covered):
+            if each.was_put_back:
+                what = "in the store, though a receipt says erased. `nats-sink recover CONFIG` finishes that erasure"
+                result.add(Fault(each.log, f"log {each.log}", what, each.item.log_index, each.item.log_index))
+            else:
+                result.erasing += 1
+        if result.erasing:
+            advice = "If none is running, `nats-sink recover CONFIG` finishes it"
+            result.notes.append(f"An erasure of {result.erasing} records is not finished. {advice}.")
+        if self.book.holds and (old := sum(receipt.seen is None for receipt in self.book.receipts.values())):
+            result.notes.append(f"{old} receipts are of version 1, so they were not checked against the holds.")
+
+
 class _LogCheck:
-    def __init__(
-        self,
-        store: Store,
-        log: str,
-        trusted: Sequence[Verifier],
-        result: Verification,
-        artifacts: ArtifactFiles | None,
-        logs: list[str],
-    ) -> None:
-        self._artifacts = artifacts
-        self._store, self._log, self._trusted, self._result = store, log, trusted, result
+    def __init__(self, verifier: _Verifier, log: str) -> None:
+        self._verifier, self._storage, self._result, self._log = verifier, verifier.storage, verifier.result, log
         self._tree = Tree()
-        self._reader, self._logs = LogReader(store), logs
-        self._receipt = lru_cache(16)(self._read_receipt)
-        self._cross_check = store.cross_check(log)
+        self._cross_check = self._storage.cross_check(log)
         self.summary = LogSummary(log)
         self.untrusted: Fault | None = None
         """Batches that are whole, but signed by a key that we do not know."""
@@ -96,9 +127,9 @@ class _LogCheck:
     def _fault(self, place: str, what: str, first: int | None = None, last: int | None = None) -> None:
         self._result.add(Fault(self._log, place, what, first, last))
 
-    def run(self, progress: Callable[[int], None]) -> None:
-        unsigned: Batch | None = None
-        for batch in self._store.batches(self._log):
+    def run(self, progress: Progress) -> None:
+        unsigned: RawBatch | None = None
+        for batch in self._cross_check.batches():
             if unsigned:
                 self._unsigned(unsigned)
             if (unsigned := None if batch.commit is not None else batch) is None:
@@ -111,122 +142,114 @@ class _LogCheck:
 
     def _being_written(self) -> bool:
         deadline = time.monotonic() + _WRITER_GRACE_SECONDS
-        while not ((head := self._store.head(self._log)) and head.size > self._tree.size):
+        while not ((head := self._storage.head(self._log)) and head.size > self._tree.size):
             if time.monotonic() > deadline:
                 return False
             time.sleep(0.02)
         return True
 
-    def _unsigned(self, batch: Batch) -> None:
+    def _unsigned(self, batch: RawBatch) -> None:
         cause = "They were added, or a crash cut a batch short, which the next start sets aside"
         self._fault(batch.place(0), f"no checkpoint signs the {len(batch.lines)} lines from here on. {cause}")
 
-    def _check(self, batch: Batch) -> None:
-        start, leaves = self._tree.size, leaves_of(batch.lines)
-        grown = self._tree.extended(leaves)
-        commit = decode_commit(batch.commit or b"")
+    def _check(self, batch: RawBatch) -> None:
+        before, start, commit = self._tree, self._tree.size, decode_commit(batch.commit or b"")
         commit_place = batch.place(len(batch.lines))
         try:
             if commit is None:
                 raise ValueError("it is malformed")
             trusted = self._is_trusted(commit, commit_place)
         except ValueError as error:
-            self._fault(commit_place, f"the commit fails: {error}", start, max(start, grown.size - 1))
-            self._tree = grown
+            self._tree = before.extended(hash_lines(batch.lines).leaves)
+            self._fault(commit_place, f"the commit fails: {error}", start, max(start, self._tree.size - 1))
             return
         # Carry on from the signed tree, so that damage here hides none further on.
         self._tree = commit.tree()
         self.summary.entries, self.summary.checkpoint = commit.size, commit.checkpoint
-        if grown != self._tree or not leaves:
-            for damage in locate(batch, leaves, commit, start):
+        if not (sound := check_batch(before, batch.lines, commit)):
+            for damage in locate(batch, hash_lines(batch.lines).leaves, commit, start):
                 self._fault(damage.place, damage.what, damage.first, damage.last)
             return
+        leaves = sound.hashed.leaves
+        self._verifier.tombstones.add(self._log, sound.hashed.tombstones)
         if commit.first > start and commit.hints and commit.hints == hints_of(leaves[commit.first - start :]):
             place = f"before {batch.place(commit.first - start)}"
             self._fault(place, "their commit was removed", start, commit.first - 1)
         elif commit.hints != hints_of(leaves):
             self._fault(commit_place, "the commit was edited", start, commit.size - 1)
-        for at, lines in batch.parts():
+        for at, lines in in_parts(batch.lines):
             for what in self._cross_check.check(batch, at, self._read(batch, start, at, lines, trusted)):
                 self._fault(f"log {self._log}", what)
 
     def _is_trusted(self, commit: Commit, place: str) -> bool:
         try:
-            commit.verify(self._log, self._trusted)
+            commit.verify(self._log, self._verifier.trusted)
         except UnknownKey as error:
             self.untrusted = self.untrusted or Fault(self._log, place, f"the commit fails: {error}", commit.first)
             self.untrusted.last = commit.size - 1
             return False
         return True
 
-    def _read(self, batch: Batch, start: int, at: int, lines: list[bytes], trusted: bool) -> list[Entry]:
+    def _read(self, batch: RawBatch, start: int, at: int, lines: list[bytes], trusted: bool) -> list[Entry]:
         entries: list[Entry] = []
         for index, entry in enumerate(map(decode_entry, lines), start + at):
             if entry is None or entry.log_index != index:
                 self._fault(batch.place(index - start), "not an entry that this version can read", index, index)
                 continue
             entries.append(entry)
-            if type(entry) is not Notice:
-                self._result.records += 1
-                if type(entry) is Tombstone:
-                    self._result.erased += 1
-                    if not receipts.is_covered(
-                        self._receipt(entry.receipt), self._log, entry, batch.lines[index - start]
-                    ):
-                        self._fault(batch.place(index - start), "erased without a receipt", index, index)
-                elif type(entry) is Record and entry.artifact and entry.status != "quarantined":
-                    self._scrub(entry.artifact, index)
-            elif entry.kind == "set_aside":  # Else a restart would hush up lines that someone appended.
-                self._result.set_aside += 1
-            elif entry.kind == "discontinuity":
-                found = self._result.discontinuities if trusted else self.untrusted_discontinuities
-                found.append({**entry.data, "accepted_at_ns": entry.stored_at_ns})
+            if isinstance(entry, Notice):
+                self._take_notice(entry, trusted)
+                continue
+            self._result.records += 1
+            if isinstance(entry, Tombstone):
+                self._result.erased += 1
+            elif entry.artifact and entry.status != "quarantined":
+                self._scrub(entry.artifact, index)
         return entries
 
-    def _read_receipt(self, ref: Ref) -> receipts.Covered:
-        """Its log may be newer than this run, so its signature is checked here."""
-        try:
-            batch = self._reader.batch_of(ref)
-            with suppress(*[UnknownKey] * (ref.log in self._logs)):  # That log's own check judges its key.
-                batch.commit.verify(ref.log, self._trusted)
-        except StoreUnavailable:
-            raise
-        except (CustodyError, ValueError):
-            return frozenset()
-        return receipts.covered_by(decode_entry(self._reader.line(ref)))
+    def _take_notice(self, notice: Notice, trusted: bool) -> None:
+        if notice.kind == "set_aside":  # Else a restart would hush up lines that someone appended.
+            self._result.set_aside += 1
+        elif notice.kind == "discontinuity":
+            found = self._result.discontinuities if trusted else self.untrusted_discontinuities
+            found.append({**notice.data, "accepted_at_ns": notice.stored_at_ns})
+        elif notice.kind in KINDS:
+            self._verifier.book.take(Ref(self._log, notice.log_index), notice)
 
     def _scrub(self, artifact: Artifact, index: int) -> None:
         self._result.artifacts += 1
-        if self._artifacts and (what := self._artifacts.fault(artifact)) and not self._erased_since(index):
-            self._fault(str(self._artifacts.path(artifact.sha256)), f"its artifact {what}", index, index)
+        artifacts = self._verifier.artifacts
+        if artifacts and (what := artifacts.fault(artifact)) and not self._erased_since(index):
+            self._fault(str(artifacts.path(artifact.sha256)), f"its artifact {what}", index, index)
 
     def _erased_since(self, index: int) -> bool:
-        """Retention may have taken the record and its artifact after we read the record."""
+        """Say whether retention took the record, and so its artifact, after we read the record."""
         try:
-            entry = decode_entry(line := LogReader(self._store).line(Ref(self._log, index)))
-        except IntegrityError:
+            with Reader(self._storage, self._verifier.trusted) as reader:
+                return not isinstance(decode_entry(reader.line(Ref(self._log, index))), Record)
+        except CustodyError:
             return False
-        return type(entry) is Tombstone and receipts.is_covered(self._receipt(entry.receipt), self._log, entry, line)
 
 
 def verify(
     store: Store,
     keys: Sequence[Verifier] = (),
-    progress: Callable[[int], None] = lambda entries: None,
+    progress: Progress = no_progress,
     artifacts: ArtifactFiles | None = None,
     checkpoints: Sequence[str] = (),
 ) -> Verification:
-    """Trusts `keys` alone if there are any, else those of the config and the state directory."""
-    result = Verification()
-    trusted = list(keys) or store.state.trusted_keys()
+    """Check the whole store. It trusts `keys` alone if there are any, else the config's and the state directory's."""
+    artifacts = artifacts or store.artifacts
+    verifier = _Verifier(store.storage, keys or store.trusted_keys(), artifacts)
+    result = verifier.result
     for note in checkpoints:
-        _compare_with_checkpoint(store, note, trusted, result)
+        _compare_with_checkpoint(store.storage, note, verifier.trusted, result)
     _compare_with_state(store, result)
-    logs = store.logs()
-    checks = [_LogCheck(store, log, trusted, result, artifacts, logs) for log in logs]
+    checks = [_LogCheck(verifier, log) for log in store.storage.logs()]
     for check in checks:
         check.run(progress)
         result.logs.append(check.summary)
+    verifier.check_erasures()
     # After a lost key, a discontinuity under the new key vouches for where the old log ended.
     pinned = {each["found"] for each in result.discontinuities}
     for check in checks:
@@ -240,43 +263,39 @@ def verify(
         result.notes.append(f"{result.artifacts} artifacts were not checked, as the config has no `artifacts`.")
     if result.set_aside:
         result.notes.append(f"Unsigned tails that recovery moved out of a log, to set-aside/: {result.set_aside}.")
-    for stray in store.strays():
+    for stray in store.storage.strays():
         result.add(Fault(None, stray, "belongs to no log. Move it out of the store"))
     if not checks and result.ok:
         result.add(Fault(None, store.describe(), "holds no log. Check the config's `sink`, or run the daemon first"))
     return result
 
 
-def _compare_with_checkpoint(store: Store, note: str, trusted: Sequence[Verifier], result: Verification) -> None:
+def _compare_with_checkpoint(storage: Storage, note: str, trusted: Sequence[Verifier], result: Verification) -> None:
     """Every batch is checked against the one before it, so a match shows that the log only grew since."""
     log = log_of(Checkpoint.parse(note).origin)
     try:
         verify_note(note, trusted)
     except ValueError as error:
         return result.add(Fault(log, f"the checkpoint of log {log}", str(error)))
-    if why := contradiction(store, log, note):
+    if why := contradiction(storage, log, note):
         return result.add(Fault(log, f"log {log}", f"{why}, by the checkpoint that was given"))
     result.checkpoints_matched += 1
     return None
 
 
 def _compare_with_state(store: Store, result: Verification) -> None:
-    try:
-        remembered = store.state.remembered()
-    except PermissionError:
-        remembered = {}
-    present, compared = store.logs(), bool(result.checkpoints_matched)
-    for log, kept in remembered.items():
-        ours = kept.store == store.describe()
-        if kept.checkpoint and (ours or log in present):
-            compared = True
-            if why := contradiction(store, log, kept.checkpoint):
-                what = f"{why}, by the checkpoint in {store.state.directory}"
-                # A copy elsewhere is behind as soon as the daemon goes on, but it may not differ.
-                head = store.head(log)
-                if ours or (head and head.size >= Checkpoint.parse(kept.checkpoint).size):
-                    result.add(Fault(log, f"log {log}", what))
-                else:
-                    result.notes.append(f"This is a copy of {kept.store}. In log {log}, {what}.")
-    if present and not compared:
+    identity = store.identity()
+    for log, why in identity.foreign.items():
+        result.add(Fault(None, store.describe(), describe_foreign(log, why)))
+    rollbacks = dict(identity.rollbacks(store.storage, copy=store.is_copy))
+    for log, why in rollbacks.items():
+        what = f"{why}, by the checkpoint in {store.state.directory}"
+        if identity.elsewhere and not store.is_copy:
+            what += ". If this is an older copy of the store, add --copy"
+        result.add(Fault(log, f"log {log}", what))
+    for log, why in identity.rollbacks(store.storage) if store.is_copy else ():
+        if log not in rollbacks:
+            result.notes.append(f"This is a copy of {identity.saved[log].locations[0]}. In log {log}, {why}.")
+    compared = result.checkpoints_matched or any(saved.checkpoint for saved in identity.saved.values())
+    if store.storage.logs() and not compared:
         result.notes.append(NO_EARLIER_CHECKPOINT)

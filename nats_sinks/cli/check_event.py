@@ -4,7 +4,7 @@ from typing import Any, BinaryIO
 import click
 
 from nats_sinks.admission.admit import Admission
-from nats_sinks.audit.retention import Schedule
+from nats_sinks.audit.retention.schedule import Schedule
 from nats_sinks.cli.options import TEXT, with_config, with_format
 from nats_sinks.cli.output import plural, print_json, say
 from nats_sinks.common import subjects

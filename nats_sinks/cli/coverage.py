@@ -5,12 +5,15 @@ import click
 from nats_sinks.audit.coverage import coverage
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.series import has_findings
-from nats_sinks.cli.options import with_config, with_decrypt, with_format
-from nats_sinks.cli.output import entries_in, plural, print_json, print_table, progress_bar, say
+from nats_sinks.cli.options import (
+    with_decrypt,
+    with_format,
+    with_store_to_read,
+)
+from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
 from nats_sinks.common import ranges
 from nats_sinks.common.times import format_time
-from nats_sinks.config.model import Config
-from nats_sinks.store.plugins import open_store
+from nats_sinks.store.store import Store
 
 _ALWAYS = ("stored", "duplicate", "quarantined", "erased", "pending", "missing")
 _IF_ANY = ("unknown", "passed_over", "filtered_out")
@@ -18,11 +21,12 @@ _MAX_PRODUCERS = 50
 
 
 @click.command()
-@with_config
+@with_store_to_read
 @click.option("--offline", is_flag=True, help="Do not ask the server. `missing` is then a lower bound.")
+@click.option("--show-values", is_flag=True, help="Name producers, boots and unknown profiles.")
 @with_decrypt
 @with_format
-def command(config: Config, offline: bool, keys: ReaderKeys, as_json: bool) -> None:
+def command(store: Store, offline: bool, show_values: bool, keys: ReaderKeys, as_json: bool) -> None:
     """Account for every message: what is missing, late, flagged or rejected.
 
     Exits 1 if any message left the stream without reaching custody.
@@ -32,15 +36,16 @@ def command(config: Config, offline: bool, keys: ReaderKeys, as_json: bool) -> N
       nats-sink coverage nats-sink.toml
       nats-sink coverage nats-sink.toml --format json | jq .missing
     """
-    with open_store(config) as store, progress_bar("Counting", entries_in(store)) as progress:
-        result = coverage(config, store, keys=keys, offline=offline, progress=progress)
+    with progress_bar("Counting", store) as progress:
+        result = coverage(store.config, store, keys=keys, offline=offline, show_values=show_values, progress=progress)
     (print_json if as_json else _print)(result)
     raise SystemExit(1 if result["missing"] else 0)
 
 
 def _some(spans: list[ranges.Range], total: int, shown: int) -> str:
     """`spans` may be only the first of `total`."""
-    return ranges.describe(spans[:shown], shown) + f" and {plural(total - shown, 'more range')}" * (total > shown)
+    more = f" and {plural(total - shown, 'more range')}" if total > shown else ""
+    return ranges.describe(spans[:shown], shown) + more
 
 
 def _producer_row(each: dict[str, Any]) -> list[object]:
@@ -79,7 +84,8 @@ def _print(result: dict[str, Any]) -> None:
         if stream["missing"]:
             lost = f"{plural(stream['missing'], 'message')} of {stream['stream']} never reached custody"
             which = _some(stream["missing_ranges"], stream["missing_range_count"], 5)
-            say(f"MISSING: {'at least ' * (not result['missing_is_exact'])}{lost}: {which}.", color="red")
+            bound = "" if result["missing_is_exact"] else "at least "
+            say(f"MISSING: {bound}{lost}: {which}.", color="red")
     if not result["missing"]:
         say(
             "OK: nothing is missing." if result["missing_is_exact"] else "Nothing is known to be missing.",

@@ -1,22 +1,25 @@
 import sys
-from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 import click
 
 from nats_sinks.audit.export import decrypted, write_files, write_lines
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.selection import Selection, scan
-from nats_sinks.cli.options import SUBJECT, with_config, with_decrypt, with_time_range
-from nats_sinks.cli.output import plural, say
+from nats_sinks.audit.search import Search
+from nats_sinks.audit.selection import Selection
+from nats_sinks.cli.options import (
+    with_decrypt,
+    with_store_to_read,
+)
+from nats_sinks.cli.output import binary_stdout, plural, progress_bar, say
+from nats_sinks.cli.selecting import with_scan, with_selection
 from nats_sinks.common.durable import open_private
-from nats_sinks.config.model import Config
-from nats_sinks.store.plugins import open_store
+from nats_sinks.store.reader import OnDamage
+from nats_sinks.store.store import Store
 
 
 @click.command()
-@with_config
+@with_store_to_read
 @click.option(
     "--format",
     "style",
@@ -33,15 +36,15 @@ from nats_sinks.store.plugins import open_store
     type=click.Choice(["stored", "duplicate", "quarantined", "erased"], case_sensitive=False),
     help="Only this status. Repeatable.",
 )
-@click.option("--subject", type=SUBJECT, help="Only these subjects, with NATS wildcards.")
-@with_time_range
+@with_selection
+@with_scan
 @with_decrypt
 def command(
-    config: Config,
+    store: Store,
     style: str,
     output: Path | None,
     statuses: tuple[str, ...],
-    subject: str | None,
+    scan: bool,
     selection: Selection,
     keys: ReaderKeys,
 ) -> None:
@@ -51,19 +54,24 @@ def command(
     Examples:
       nats-sink export nats-sink.toml --status quarantined | jq .reason
       nats-sink export nats-sink.toml --format wire --subject 'mission.*.track' --since 2027-01-01
+      nats-sink export nats-sink.toml --where tenant=beta --where body.reading.unit=kPa
       nats-sink export nats-sink.toml --format files --output records/
     """
     if style == "files" and not output:
         raise click.UsageError("--format files needs --output DIRECTORY.")
     if style != "files" and output and (output.is_file() or output.is_dir()):
         raise click.UsageError(f"{output} exists. Give --output a new file.")
-    with open_store(config) as store:
-        rows = scan(store, replace(selection, statuses=statuses, subject=subject))
-        rows = decrypted(rows, keys) if keys.decrypt else rows
-        if style == "files" and output:
-            count = write_files(rows, output)
-        else:
-            with open(output, "wb", opener=open_private) if output else nullcontext(sys.stdout.buffer) as file:
-                count = write_lines(rows, file, wire=style == "wire")
-    if output:
-        say(f"Wrote {plural(count, 'record')} to {output}.", err=True)
+    # What can be read of a damaged store is written too. The end of the block then fails.
+    with store.reader(OnDamage.SALVAGE) as reader:
+        with progress_bar("Reading", store, hidden=not output and sys.stdout.isatty()) as progress:
+            search = Search(reader, keys, progress)
+            rows = search.in_log_order(selection.narrowed("status", statuses), use_index=not scan)
+            rows = decrypted(rows, keys) if keys.decrypt else rows
+            if style == "files" and output:
+                count = write_files(rows, output)
+            else:
+                with open(output, "wb", opener=open_private) if output else binary_stdout() as file:
+                    count = write_lines(rows, file, wire=style == "wire")
+        if output:
+            say(f"Wrote {plural(count, 'record')} to {output}.", err=True)
+    search.require_complete()

@@ -1,118 +1,175 @@
 import time
+from collections import Counter
+from typing import Any
 
 import click
-import msgspec
 
-from nats_sinks.audit.holds import Scope, add_hold, all_holds, release_hold
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.selection import require_logs
-from nats_sinks.cli.options import SUBJECT, TEXT, Parsed, checked_field, with_config, with_format
-from nats_sinks.cli.output import print_json, print_table, say
+from nats_sinks.audit.retention.book import Book, release_hold, review_holds
+from nats_sinks.audit.retention.holds import Hold, add_hold
+from nats_sinks.audit.retention.scope import Scopes
+from nats_sinks.audit.search import Progress, Search, records_of
+from nats_sinks.audit.selection import Selection
+from nats_sinks.cli.options import WORDS, Parsed, with_format, with_store, with_store_to_read
+from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
+from nats_sinks.cli.selecting import with_selection
 from nats_sinks.common.times import format_time, parse_duration, parse_time
-from nats_sinks.config.model import Config
-from nats_sinks.store.digest_key import read_digest_key, refuse_other_key
-from nats_sinks.store.plugins import open_store
+from nats_sinks.store.reader import OnDamage, Reader
+from nats_sinks.store.store import Store
 
 
 def _expiry(text: str) -> int:
     try:
         at_ns = parse_time(text.strip())
     except ValueError:
-        at_ns = time.time_ns() + parse_duration(text)
+        try:
+            at_ns = time.time_ns() + parse_duration(text)
+        except ValueError as error:
+            raise click.BadParameter(f"give an ISO 8601 time such as 2030-01-31, or a length: {error}.") from None
     if not time.time_ns() < at_ns < 2**63:
         raise ValueError
     return at_ns
 
 
-def _words(text: str) -> str:
-    if not 0 < len(text.strip().encode()) <= 2000:
-        raise ValueError
-    return text.strip()
-
-
 _EXPIRY = Parsed("time", _expiry, "a future ISO 8601 time such as 2030-01-31, or a length such as 90d")
-_WORDS = Parsed("text", _words, "some text, of up to 2,000 bytes")
 
 
 @click.group()
 def command() -> None:
-    """Keep records from retention, for a stated authority and reason.
+    """Keep records from erasure, for a stated authority and reason.
 
     \b
     Examples:
-      nats-sink hold add nats-sink.toml --field track_id --value TRACK-9001 --authority "Case 7" --reason Inquiry
+      nats-sink hold add nats-sink.toml --where track_id=TRACK-9001 --authority "Case 7" --reason Inquiry
       nats-sink hold list nats-sink.toml
       nats-sink hold release nats-sink.toml hold-1a2b3c4d --authority "Case 7" --reason Closed
+      nats-sink hold review nats-sink.toml --authority "Records office" --reason "Compared with the case files"
     """
 
 
+def _count_covered(store: Store, reader: Reader, holds: list[Hold], progress: Progress) -> dict[str, int]:
+    keys, counts = ReaderKeys(store.config), Counter[int]()
+    scopes = Scopes((hold.scope for hold in holds), keys)
+    for _, record in records_of(Search(reader, keys, progress).in_log_order(Selection())) if holds else ():
+        counts.update(scopes.covering(record))
+    return {hold.id: counts[number] for number, hold in enumerate(holds)}
+
+
+def _as_json(hold: Hold, records: int | None) -> dict[str, Any]:
+    about = ("id", "scope", "authority", "reason", "placed_at_ns", "expires_at_ns", "released_at_ns")
+    released_by = hold.release.data["authority"] if hold.release else None
+    state = {"released_by": released_by, "state": hold.state(time.time_ns()), "records": records}
+    return {name: getattr(hold, name) for name in about} | state
+
+
 @command.command()
-@with_config
-@click.option("--subject", type=SUBJECT, help="Hold these subjects. '>' holds everything.")
-@click.option("--classification", type=_WORDS, help="Hold this classification.")
-@click.option("--field", help="With --value: hold the records that `query-lineage` would list.")
-@click.option("--value", type=TEXT)
-@click.option("--authority", required=True, type=_WORDS, help="Who or what orders the hold.")
-@click.option("--reason", required=True, type=_WORDS)
+@with_store
+@with_selection
+@click.option("--classification", type=WORDS, multiple=True, help="The same as --where classification=VALUE.")
+@click.option("--authority", required=True, type=WORDS, help="Who or what orders the hold.")
+@click.option("--reason", required=True, type=WORDS)
 @click.option("--expires", type=_EXPIRY, help="When it ends by itself.  [default: never]")
 @with_format
 def add(
-    config: Config,
-    subject: str | None,
-    classification: str | None,
-    field: str | None,
-    value: str | None,
+    store: Store,
+    selection: Selection,
+    classification: tuple[str, ...],
     authority: str,
     reason: str,
     expires: int | None,
     as_json: bool,
 ) -> None:
-    """Place a hold on all records, present and future, that match every option given."""
-    if (field is None) != (value is None) or not (subject or classification or field):
-        raise click.UsageError("Say what to hold: --subject, --classification, or --field with --value.")
-    scope = Scope(subject, classification, field and checked_field(config, field))
-    with open_store(config) as store:
-        require_logs(store)
-        if value is not None:
-            refuse_other_key(store, read_digest_key(config))  # Or the hold would miss encrypted records.
-            scope.values = ReaderKeys(config).spellings(value)
-        hold_id = add_hold(store, scope, authority, reason, expires)
-    print_json({"id": hold_id}) if as_json else say(f"Placed {hold_id} on {scope.describe()}.")
+    """Place a hold on all records, present and future, that match or may match.
+
+    It then reads the store, to say how many it covers. --subject '>' holds everything.
+    """
+    scope = selection.narrowed("classification", classification)
+    if scope.takes_all:
+        raise click.UsageError("Say what to hold: --where, --subject, --classification, or --field with --value.")
+    hold = add_hold(store, scope, authority, reason, expires)
+    if not as_json:
+        end = f"until {format_time(expires, 'seconds')}" if expires else "until it is released"
+        say(f"Placed {hold.id} on {hold.scope.describe()}, {end}.")
+    reader = store.reader(OnDamage.SKIP)
+    with progress_bar("Counting", store) as progress:
+        covered = _count_covered(store, reader, [hold], progress)[hold.id]
+    if as_json:
+        print_json(_as_json(hold, covered))
+    elif covered:
+        say(f"It covers {plural(covered, 'record')} now, and any that match later.", color="green")
+    if not covered:
+        say(
+            "Warning: it covers 0 records now. Check its spelling, unless they are yet to come.",
+            color="yellow",
+            err=True,
+        )
+    reader.finish()
 
 
 @command.command("list")
-@with_config
+@with_store_to_read
 @with_format
-def list_(config: Config, as_json: bool) -> None:
-    """List all holds, also those that are released or have expired."""
-    with open_store(config) as store:
-        require_logs(store)
-        holds, now_ns = all_holds(store), time.time_ns()
+def list_(store: Store, as_json: bool) -> None:
+    """List all holds, with how many records each active one covers."""
+    book, reader = Book(ReaderKeys(store.config).digest_key), store.reader(OnDamage.SKIP)
+    with progress_bar("Counting", store, passes=2) as progress:
+        book.catch_up(reader, progress)
+        book.add_saved_copies(store)
+        counts = _count_covered(store, reader, book.active_holds(), progress)
     if as_json:
-        return print_json({"holds": [msgspec.to_builtins(hold) | {"state": hold.state(now_ns)} for hold in holds]})
+        holds = [_as_json(hold, counts.get(hold.id)) for hold in book.holds]
+        print_json({"holds": holds, "needs_review": bool(book.unreviewed)})
+    elif book.holds or not reader.problems:
+        _print_list(book, counts)
+    reader.finish()
+
+
+def _print_list(book: Book, counts: dict[str, int]) -> None:
     rows = [
         [
             hold.id,
-            hold.state(now_ns),
+            hold.state(time.time_ns()),
             hold.scope.describe(),
+            f"{counts[hold.id]:,}" if hold.id in counts else None,
             hold.authority,
             hold.reason,
             *(at_ns and format_time(at_ns, "seconds") for at_ns in (hold.placed_at_ns, hold.expires_at_ns)),
         ]
-        for hold in holds
+        for hold in book.holds
     ]
-    headings = ["id", "state", "scope", "authority", "reason", "placed", "expires"]
-    return print_table(headings, rows) if rows else say("No hold was ever placed.")
+    if rows:
+        print_table(["id", "state", "scope", "records", "authority", "reason", "placed", "expires"], rows)
+    else:
+        say("The store has no hold.")
+    for hold in book.active_holds():
+        if not hold.is_readable:
+            say(f"NOTE  Without its digest key, {hold.id} cannot be read, and holds records of any value.")
+        elif not counts[hold.id]:
+            say(f"NOTE  {hold.id} covers 0 records.", color="yellow")
+    for why in book.unreviewed.values():
+        advice = "Nothing is erased until `nats-sink hold review CONFIG`"
+        say(f"NOTE  The store lost entries ({why}), so this list may lack holds. {advice}.", color="yellow")
 
 
 @command.command()
-@with_config
+@with_store
 @click.argument("hold_id", metavar="ID")
-@click.option("--authority", required=True, type=_WORDS, help="Who or what ends the hold.")
-@click.option("--reason", type=_WORDS)
-def release(config: Config, hold_id: str, authority: str, reason: str | None) -> None:
+@click.option("--authority", required=True, type=WORDS, help="Who or what ends the hold.")
+@click.option("--reason", type=WORDS)
+def release(store: Store, hold_id: str, authority: str, reason: str | None) -> None:
     """End a hold. The next `retention apply` may erase what it kept."""
-    with open_store(config) as store:
-        require_logs(store)
-        released = release_hold(store, hold_id.strip().lower(), authority, reason)
+    released = release_hold(store, hold_id.strip().lower(), authority, reason)
     say(f"Released {hold_id}." if released else f"{hold_id} was released already.")
+
+
+@command.command()
+@with_store
+@click.option("--authority", required=True, type=WORDS, help="Who confirms it.")
+@click.option("--reason", required=True, type=WORDS, help="How they know.")
+def review(store: Store, authority: str, reason: str) -> None:
+    """After lost entries, confirm that no hold is missing, so that erasing can go on."""
+    losses, holds = review_holds(store, authority, reason)
+    if losses:
+        say(f"Recorded that the {plural(len(holds), 'hold')} in force are all there should be. Erasing can go on.")
+    else:
+        say("No entries were lost since the last review, so there is nothing to confirm.")

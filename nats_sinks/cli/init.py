@@ -47,7 +47,7 @@ def command(path: Path, directory: Path | None, state_directory: Path | None, **
 
 def _make_key(config: Config) -> list[str]:
     with open_store(config) as store:
-        if store.logs() and not store.state.signer():
+        if store.storage.logs() and not store.state.signer():
             return [f"Made no key, since {store.describe()} is already in use. Put its key at {store.state.key_file}."]
         store.state.ensure_signer()
         return [

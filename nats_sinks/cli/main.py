@@ -3,6 +3,7 @@
 import errno
 import gc
 import logging
+from collections import Counter
 from difflib import get_close_matches
 from importlib import import_module
 from typing import Any
@@ -15,7 +16,7 @@ from nats_sinks.errors import CustodyError
 
 _SECTIONS = {
     "Get started": ["demo", "init", "validate", "show-effective-config", "test-sink", "ddl", "keys"],
-    "Operate": ["run", "status", "quarantine", "retention", "hold", "recover"],
+    "Operate": ["run", "status", "quarantine", "retention", "hold", "erase", "recover"],
     "Audit": [
         "query-lineage",
         "trace",
@@ -40,6 +41,19 @@ def _share_examples(group: click.Group) -> None:
             command.epilog = "\n  ".join(["\b\nExamples:", *own])
 
 
+def _refuse_repeats(command: click.Command, args: list[str], parent: click.Context) -> None:
+    """Fail if an option that takes one value is given twice. click would keep the last, and drop the first unsaid."""
+    context = click.Context(command, parent, command.name)
+    if isinstance(command, click.Group):
+        if args and args[0] in command.commands:
+            _refuse_repeats(command.commands[args[0]], args[1:], context)
+        return
+    _, _, given = command.make_parser(context).parse_args(list(args))
+    for option, count in Counter(given).items():
+        if count > 1 and isinstance(option, click.Option) and not (option.multiple or option.is_flag):
+            context.fail(f"{max(option.opts, key=len)} takes one value, and was given {count} times.")
+
+
 class _Commands(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return [name for names in _SECTIONS.values() for name in names]
@@ -62,7 +76,10 @@ class _Commands(click.Group):
             typed = args[0].lower()
             if close := get_close_matches(typed, names, 1, 0.7) or [each for each in names if typed in each.split("-")]:
                 ctx.fail(f"No such command {args[0]!r}. Did you mean {' or '.join(map(repr, close))}?")
-        return super().resolve_command(ctx, args)
+        name, command, rest = super().resolve_command(ctx, args)
+        if command and not ctx.resilient_parsing:
+            _refuse_repeats(command, rest, ctx)
+        return name, command, rest
 
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, names in _SECTIONS.items():

@@ -9,10 +9,8 @@ from typing import Any
 
 import click
 
-from nats_sinks.admission.lineage import ID_FIELDS
 from nats_sinks.audit.checkpoints import read_checkpoints
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.selection import Selection
 from nats_sinks.common.logs import configure_logging
 from nats_sinks.common.times import parse_age, parse_time
 from nats_sinks.config.base import checked_pattern
@@ -21,8 +19,9 @@ from nats_sinks.config.model import Config
 from nats_sinks.errors import ConfigError
 from nats_sinks.ledger.note import Verifier
 from nats_sinks.records.record import Ref
-from nats_sinks.store.contract import Store
+from nats_sinks.store.plugins import open_store
 from nats_sinks.store.state import read_public_keys
+from nats_sinks.store.store import Store
 
 Command = Callable[..., None]
 
@@ -48,11 +47,10 @@ def _moment(text: str) -> int:
         return time.time_ns() - parse_age(text)
 
 
-def _ref(text: str) -> Ref:
-    log, index = text.strip().split(":")
-    if not (index.isascii() and index.isdigit() and len(index) < 19):
+def _words(text: str) -> str:
+    if not 0 < len(text.strip().encode()) <= 2000:
         raise ValueError
-    return Ref(log, int(index))
+    return text.strip()
 
 
 def _key(text: str) -> list[Verifier]:
@@ -60,30 +58,15 @@ def _key(text: str) -> list[Verifier]:
 
 
 TIME = Parsed("time", _moment, "an ISO 8601 time such as 2027-01-31T08:00:00Z, or an age such as 15m or 7d")
-REF = Parsed("record", _ref, "a record as other commands print it, such as 0001-9f3a1c2b7d4e:42")
+REF = Parsed("record", Ref.parse, "a record as other commands print it, such as 0001-9f3a1c2b7d4e:42")
 KEY = Parsed("key", _key, "a public key: the file signing.pub, or the line in it")
 SUBJECT = Parsed("subject", checked_pattern, "a NATS subject such as 'mission.*.track' or 'mission.>'")
 TEXT = Parsed("text", lambda text: text.encode().decode(), "text in UTF-8")
-
-
-CORE_FIELDS = (*ID_FIELDS, "message_id", "subject")
-
-
-def checked_field(config: Config, field: str) -> str:
-    if field.lower() in CORE_FIELDS:
-        return field.lower()
-    from nats_sinks.admission.profiles import Profiles  # Loading profiles would slow every other query.
-
-    fields = Profiles(config.mission_metadata).lineage_fields()
-    # People type a field as their events spell it: segmentId for segment_id.
-    alike = [each for each in fields if each.replace("_", "").lower() == field.replace("_", "").lower()]
-    if field not in fields and len(alike) != 1:
-        raise click.BadParameter(f"use one of {', '.join(fields)}.", param_hint="--field")
-    return field if field in fields else alike[0]
+WORDS = Parsed("text", _words, "some text, of up to 2,000 bytes")
 
 
 def with_config(function: Command) -> Command:
-    """Adds the CONFIG argument, and passes the loaded config first."""
+    """Add the CONFIG argument, and pass the loaded config first."""
 
     @click.argument("config_file", metavar="CONFIG", type=click.Path(path_type=Path, readable=False))
     @wraps(function)
@@ -96,8 +79,34 @@ def with_config(function: Command) -> Command:
     return command
 
 
+def with_store(function: Command) -> Command:
+    """Add the CONFIG argument, and pass its open store first."""
+
+    @with_config
+    @wraps(function)
+    def command(config: Config, **options: Any) -> None:
+        with open_store(config) as store:
+            function(store, **options)
+
+    return command
+
+
+def with_store_to_read(function: Command) -> Command:
+    """Do as `with_store`, and add --key and --copy, which say what the store is checked against."""
+
+    @with_store
+    @with_public_keys()
+    @click.option("--copy", "is_copy", is_flag=True, help="This is a copy, so it may be behind the state directory.")
+    @wraps(function)
+    def command(store: Store, trusted: list[Verifier], is_copy: bool, **options: Any) -> None:
+        store.keys, store.is_copy = trusted, is_copy
+        function(store, **options)
+
+    return command
+
+
 def with_format(function: Command) -> Command:
-    """Adds --format, and passes `as_json`."""
+    """Add --format, and pass `as_json`."""
     return click.option(
         "--format",
         "as_json",
@@ -109,18 +118,18 @@ def with_format(function: Command) -> Command:
 
 
 def with_decrypt(function: Command) -> Command:
-    """Adds --decrypt, and passes `keys`. It goes below `with_config`."""
+    """Add --decrypt, and pass `keys`. It goes below `with_store`."""
 
     @click.option("--decrypt", is_flag=True, help="Read encrypted bodies, with the config's keys.")
     @wraps(function)
-    def command(config: Config, decrypt: bool, **options: Any) -> None:
-        function(config, keys=ReaderKeys(config, decrypt=decrypt), **options)
+    def command(store: Store, decrypt: bool, **options: Any) -> None:
+        function(store, keys=ReaderKeys(store.config, decrypt=decrypt), **options)
 
     return command
 
 
 def with_public_keys(*, required: bool = False) -> Callable[[Command], Command]:
-    """Adds --key, and passes `trusted`."""
+    """Add --key, and pass `trusted`."""
     return click.option(
         "--key",
         "trusted",
@@ -133,7 +142,7 @@ def with_public_keys(*, required: bool = False) -> Callable[[Command], Command]:
 
 
 def with_checkpoints(function: Command) -> Command:
-    """Adds --checkpoint, and passes `checkpoints`: the notes in those files."""
+    """Add --checkpoint, and pass `checkpoints`: the notes in those files."""
     return click.option(
         "--checkpoint",
         "checkpoints",
@@ -144,28 +153,6 @@ def with_checkpoints(function: Command) -> Command:
     )(function)
 
 
-def require_some_key(store: Store, trusted: list[Verifier]) -> None:
-    if store.logs() and not (trusted or store.state.trusted_keys()):
+def require_some_key(store: Store) -> None:
+    if store.storage.logs() and not store.trusted_keys():
         raise ConfigError(f"There is no key in {store.state.directory} to verify with. Pass --key signing.pub.")
-
-
-def with_time_range(function: Command) -> Command:
-    """Adds --since, --until and --time, and passes `selection`."""
-
-    @click.option("--since", type=TIME, help="From this time on: ISO 8601 (UTC if it has no zone), or an age like 2h.")
-    @click.option("--until", type=TIME, help="Before this time.")
-    @click.option(
-        "--time",
-        "clock",
-        type=click.Choice(["created", "jetstream", "stored"], case_sensitive=False),
-        default="created",
-        show_default=True,
-        help="The time that --since and --until test. `created` is the publisher's, else JetStream's.",
-    )
-    @wraps(function)
-    def command(*arguments: Any, since: int | None, until: int | None, clock: Any, **options: Any) -> None:
-        if since is not None and until is not None and since > until:
-            raise click.UsageError("--since is after --until. Swap them.")
-        function(*arguments, selection=Selection(since_ns=since, until_ns=until, clock=clock), **options)
-
-    return command

@@ -5,7 +5,7 @@ import io
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, cast
 
@@ -16,9 +16,10 @@ import orjson
 from nats_sinks.common.durable import open_private
 from nats_sinks.common.strictjson import encode
 from nats_sinks.common.text import escape_unprintable, printable
-from nats_sinks.store.contract import Store
+from nats_sinks.store.store import Store
 
 _MAX_CELL = 120
+_WORTH_A_BAR = 100
 _JSON_OPTIONS = orjson.OPT_INDENT_2 | orjson.OPT_NON_STR_KEYS | orjson.OPT_UTC_Z
 
 
@@ -87,15 +88,26 @@ def plural(count: int, noun: str, several: str | None = None) -> str:
 
 
 @contextmanager
-def progress_bar(label: str, total: int) -> Iterator[Callable[[int], None]]:
-    """Shown on a terminal only."""
-    with click.progressbar(length=total, label=label, file=sys.stderr, hidden=not sys.stderr.isatty()) as bar:
-        yield bar.update
+def progress_bar(label: str, store: Store, *, passes: int = 1, hidden: bool = False) -> Iterator[Callable[[int], None]]:
+    """Yield a function to tell of entries read. On a terminal it draws a bar, once there is anything to wait for."""
+    if hidden or not sys.stderr.isatty():
+        yield lambda entries: None
+        return
+    with ExitStack() as stack:
+        bar, read = None, 0
 
+        def update(entries: int) -> None:
+            nonlocal bar, read
+            read += entries
+            if bar is None and read >= _WORTH_A_BAR:
+                total = passes * sum(head.size for head in map(store.storage.head, store.storage.logs()) if head)
+                bar, entries = stack.enter_context(click.progressbar(length=total, label=label, file=sys.stderr)), read
+            if bar:
+                bar.update(entries)
 
-def entries_in(store: Store) -> int:
-    """The length of a progress bar over the whole store."""
-    return sum(head.size for head in map(store.head, store.logs()) if head)
+        yield update
+        if bar:
+            bar.update((bar.length or 0) - bar.pos)
 
 
 def write_new_file(path: Path, content: bytes) -> None:

@@ -7,31 +7,34 @@ import msgspec
 from nats_sinks.audit.bundle import MAX_BUNDLE_BYTES, make_bundle
 from nats_sinks.audit.checkpoints import read_checkpoints
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.lineage import MAX_LIMIT, matching
-from nats_sinks.audit.selection import Selection, require_logs
-from nats_sinks.cli.options import REF, TEXT, checked_field, with_config
-from nats_sinks.cli.output import plural, say, write_new_file
+from nats_sinks.audit.lineage import MAX_LIMIT
+from nats_sinks.audit.search import Search, records_of
+from nats_sinks.audit.selection import Selection
+from nats_sinks.cli.options import (
+    REF,
+    TEXT,
+    with_store_to_read,
+)
+from nats_sinks.cli.output import binary_stdout, plural, progress_bar, say, write_new_file
+from nats_sinks.cli.selecting import with_selection
 from nats_sinks.common.strictjson import encode
-from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
 from nats_sinks.records.record import Ref
-from nats_sinks.store.plugins import open_store
+from nats_sinks.store.store import Store
 
 
 @click.command()
-@with_config
+@with_store_to_read
 @click.option("--message-id", "message_ids", type=TEXT, multiple=True, help="The records with this id. Repeatable.")
 @click.option("--record", "records", type=REF, multiple=True, help="This record, even if it is erased. Repeatable.")
-@click.option("--field", help="With --value: the records that `query-lineage` would list.")
-@click.option("--value", type=TEXT)
+@with_selection
 @click.option("--checkpoint", type=click.Path(path_type=Path), help="Also prove that the store grew from this file's.")
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="A new file, instead of stdout.")
 def command(
-    config: Config,
+    store: Store,
     message_ids: tuple[str, ...],
     records: tuple[Ref, ...],
-    field: str | None,
-    value: str | None,
+    selection: Selection,
     checkpoint: Path | None,
     output: Path | None,
 ) -> None:
@@ -44,21 +47,24 @@ def command(
       nats-sink prove nats-sink.toml --message-id evt-7 --output evt-7.proof
       nats-sink prove nats-sink.toml --field track_id --value TRACK-9001 --checkpoint 2027-01-31.checkpoint
     """
-    if (field is None) != (value is None) or not (message_ids or records or field or checkpoint):
-        raise click.UsageError("Say what to prove: --message-id, --record, --field with --value, or --checkpoint.")
-    searches = [("message_id", each) for each in message_ids]
-    searches += [(checked_field(config, field), value)] if field and value is not None else []
+    if selection.takes_all and not (message_ids or records or checkpoint):
+        raise click.UsageError("Say what to prove: --message-id, --record, --where, or --checkpoint.")
+    selections = [Selection({"message_id": (each,)}) for each in message_ids]
+    if not selection.takes_all:
+        selections.append(selection)
     earlier, refs = read_checkpoints(checkpoint) if checkpoint else [], list(records)
-    with open_store(config) as store:
-        require_logs(store)
-        for name, wanted in searches:
-            found = matching(store, name, ReaderKeys(config).spellings(wanted), Selection())
-            if not (some := [ref for ref, _ in islice(found, MAX_LIMIT + 1)]):
-                raise CustodyError(f"No record has that {name}. If it was erased, name it with --record.")
-            refs += some
+    with store.reader() as reader, progress_bar("Searching", store) as progress:
+        search = Search(reader, ReaderKeys(store.config), progress)
+        for each in selections:
+            found = [ref for ref, _ in islice(records_of(search.select(each)), MAX_LIMIT + 1)]
+            search.require_complete()
+            if not found:
+                about = each.describe(with_values=False).replace(" (redacted)", "")
+                raise CustodyError(f"No record has that {about}. If it was erased, name it with --record.")
+            refs += found
         if len(refs) > MAX_LIMIT:
             raise click.UsageError(f"A bundle takes up to {MAX_LIMIT} records. Choose fewer, with --record.")
-        bundle = make_bundle(store, refs, earlier)
+        bundle = make_bundle(reader, refs, earlier)
     text = msgspec.json.format(encode(bundle), indent=2) + b"\n"
     if len(text) > MAX_BUNDLE_BYTES:
         raise click.UsageError(f"A bundle takes up to {MAX_BUNDLE_BYTES} bytes. Choose fewer records, with --record.")
@@ -66,4 +72,5 @@ def command(
         write_new_file(output, text)
         say(f"Wrote {output}, with {plural(len(bundle.entries), 'entry', 'entries')}.", err=True)
     else:
-        click.echo(text, nl=False)
+        with binary_stdout() as stdout:
+            stdout.write(text)

@@ -1,5 +1,4 @@
 from collections.abc import Callable
-from dataclasses import replace
 from functools import wraps
 from itertools import islice
 from typing import Any
@@ -8,15 +7,23 @@ import click
 
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.lineage import MAX_LIMIT, redacted
-from nats_sinks.audit.quarantine import Choice, quarantined, replayed, summarize
-from nats_sinks.audit.selection import DAMAGED_CONTENT, Selection, damaged_record
-from nats_sinks.cli.options import REF, SUBJECT, Parsed, with_config, with_decrypt, with_format, with_time_range
-from nats_sinks.cli.output import plural, print_json, print_table, say
+from nats_sinks.audit.quarantine import Choice, summarize
+from nats_sinks.audit.search import DAMAGED_CONTENT, Search, damaged_record
+from nats_sinks.audit.selection import Selection
+from nats_sinks.cli.options import (
+    REF,
+    Parsed,
+    with_decrypt,
+    with_format,
+    with_store,
+    with_store_to_read,
+)
+from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
+from nats_sinks.cli.selecting import with_selection
 from nats_sinks.common.times import format_time
-from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError, IntegrityError
-from nats_sinks.records.record import Ref
-from nats_sinks.store.plugins import open_store
+from nats_sinks.records.record import ANY_QUARANTINE, Ref
+from nats_sinks.store.store import Store
 
 _WHICH = Parsed(
     "record",
@@ -25,22 +32,16 @@ _WHICH = Parsed(
 )
 
 
-def _named(which: tuple[Ref | int, ...]) -> Choice:
-    refs = tuple(each for each in which if isinstance(each, Ref))
-    return Choice(records=refs, sequences=tuple(each for each in which if isinstance(each, int)))
-
-
 def _with_choice(function: Callable[..., None]) -> Callable[..., None]:
     @click.argument("which", nargs=-1, type=_WHICH, metavar="[RECORD]...")
     @click.option("--reason", "reasons", multiple=True, help="Only this reason. Repeatable.")
-    @click.option("--subject", type=SUBJECT, help="Only these subjects, with NATS wildcards.")
-    @with_time_range
+    @with_selection
     @wraps(function)
-    def command(
-        config: Config, which: Any, reasons: tuple[str, ...], subject: str | None, selection: Selection, **options: Any
-    ) -> None:
-        narrowed = {"reasons": tuple(map(str.lower, reasons)), "selection": replace(selection, subject=subject)}
-        function(config, choice=replace(_named(which), **narrowed), **options)  # type: ignore[arg-type]
+    def command(store: Store, which: Any, reasons: tuple[str, ...], selection: Selection, **options: Any) -> None:
+        refs = tuple(each for each in which if isinstance(each, Ref))
+        sequences = tuple(each for each in which if isinstance(each, int))
+        selection = selection.narrowed("reason", [reason.lower() for reason in reasons])
+        function(store, choice=Choice(selection, refs, sequences), **options)
 
     return command
 
@@ -60,16 +61,23 @@ def command() -> None:
 
 
 @command.command("list")
-@with_config
+@with_store_to_read
 @_with_choice
 @click.option("--limit", type=click.IntRange(0, MAX_LIMIT), default=20, show_default=True, help="Records to list.")
 @with_format
-def list_(config: Config, choice: Choice, limit: int, as_json: bool) -> None:
+def list_(store: Store, choice: Choice, limit: int, as_json: bool) -> None:
     """Count what is in quarantine by reason, and list the oldest."""
-    with open_store(config) as store:
-        summary = summarize(store, choice, limit)
+    with store.reader() as reader, progress_bar("Searching", store) as progress:
+        search = Search(reader, ReaderKeys(store.config), progress)
+        summary = summarize(search, choice, limit)
     if as_json:
-        return print_json(summary)
+        print_json(summary)
+    else:
+        _print_summary(summary, limit)
+    search.require_complete()
+
+
+def _print_summary(summary: dict[str, Any], limit: int) -> None:
     if summary["count"]:
         groups = [(each["reason"], each["count"], each["details"]) for each in summary["reasons"]]
         rows = [
@@ -82,25 +90,26 @@ def list_(config: Config, choice: Choice, limit: int, as_json: bool) -> None:
         columns = ("record", "stream_sequence", "subject", "message_id", "reason")
         rows_ = [[record[column] for column in columns] for record in summary["records"]]
         print_table(["record", "sequence", "subject", "message id", "reason"], rows_)
-    more = f" The oldest {limit} are listed." * summary["has_more"]
-    return say(f"{plural(summary['count'], 'message')} in quarantine.{more}")
+    more = f" The oldest {limit} are listed." if summary["has_more"] else ""
+    say(f"{plural(summary['count'], 'message')} in quarantine.{more}")
 
 
 @command.command()
-@with_config
+@with_store_to_read
 @click.argument("which", type=_WHICH, metavar="RECORD")
 @click.option("--include-payload", is_flag=True, help="Show its headers and body too.")
 @with_decrypt
 @with_format
-def show(config: Config, which: Ref | int, include_payload: bool, keys: ReaderKeys, as_json: bool) -> None:
+def show(store: Store, which: Ref | int, include_payload: bool, keys: ReaderKeys, as_json: bool) -> None:
     """Show one quarantined message."""
-    with open_store(config) as store:
-        found = list(islice(quarantined(store, _named((which,)), set()), 2))
+    with store.reader() as reader:
+        records = reader.find("quarantine", ANY_QUARANTINE)  # Those that were replayed too.
+        found = list(islice(((ref, each) for ref, each in records if which in (ref, each.stream_sequence)), 2))
         if len(found) != 1:
             cause = "Several quarantine records have the sequence" if found else "No quarantine record is"
             raise CustodyError(f"{cause} {which}. Take a record's name from `nats-sink quarantine list CONFIG`.")
         ref, record = found[0]
-        shown: dict[str, Any] = redacted(ref, record) | {"replayed": ref in replayed(store)}
+        shown: dict[str, Any] = redacted(ref, record) | {"replayed": ref in Search(reader, keys).superseded}
     if include_payload or keys.decrypt:
         try:
             shown["headers"] = record.delivery().headers.decode(errors="backslashreplace")
@@ -120,26 +129,26 @@ def show(config: Config, which: Ref | int, include_payload: bool, keys: ReaderKe
 
 
 @command.command("replay")
-@with_config
+@with_store
 @_with_choice
 @click.option("--dry-run", is_flag=True, help="Say what would be admitted, and change nothing.")
 @with_format
-def replay_(config: Config, choice: Choice, dry_run: bool, as_json: bool) -> None:
+def replay_(store: Store, choice: Choice, dry_run: bool, as_json: bool) -> None:
     """Admit quarantined messages again, under today's config and profiles.
 
     With no RECORD or filter it tries them all. It is safe to repeat, and works while the daemon runs.
     """
     from nats_sinks.daemon.replay import replay  # Listing needs neither admission nor NATS.
 
-    with open_store(config) as store:
-        result = replay(config, store, choice, dry_run=dry_run)
+    result = replay(store.config, store, choice, dry_run=dry_run)
     if as_json:
         print_json(result)
     else:
         _print_replay(result)
-    if result["unverified"]:
-        count = plural(result["unverified"], "record")
-        raise IntegrityError(f"Left out {count} that could not be verified. `nats-sink verify CONFIG` says why.")
+    if result["problems"]:
+        raise IntegrityError(
+            "\n".join(["Records that are unverified or unreadable were left out.", *result["problems"]])
+        )
 
 
 def _print_replay(result: dict[str, Any]) -> None:

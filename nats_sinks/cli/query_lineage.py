@@ -3,40 +3,35 @@ from typing import Any
 import click
 
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.lineage import MAX_LIMIT, query_lineage
-from nats_sinks.audit.selection import Selection
+from nats_sinks.audit.lineage import MAX_LIMIT, page_of
+from nats_sinks.audit.search import Search
+from nats_sinks.audit.selection import Selection, is_lineage_field
 from nats_sinks.cli.options import (
-    CORE_FIELDS,
     REF,
-    TEXT,
-    checked_field,
-    with_config,
     with_decrypt,
     with_format,
-    with_time_range,
+    with_store_to_read,
 )
-from nats_sinks.cli.output import plural, print_json, print_table, say
+from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
+from nats_sinks.cli.selecting import with_scan, with_selection
 from nats_sinks.common.times import format_time
-from nats_sinks.config.model import Config
 from nats_sinks.records.record import Ref
-from nats_sinks.store.plugins import open_store
+from nats_sinks.store.store import Store
 
 
 @click.command()
-@with_config
-@click.option("--field", required=True, help=f"{', '.join(CORE_FIELDS)}, or a field that a profile declares.")
-@click.option("--value", required=True, type=TEXT, help="The exact value.")
+@with_store_to_read
+@with_selection
 @click.option("--limit", type=click.IntRange(1, MAX_LIMIT), default=50, show_default=True, help="Records a page.")
 @click.option("--after", type=REF, help="Go on from where the last page ended.")
-@with_time_range
+@with_scan
 @click.option("--include-payload", is_flag=True, help="Show bodies too.")
 @with_decrypt
 @click.option("--dry-run", is_flag=True, help="Say how the store would be searched, and stop.")
 @with_format
 def command(
-    config: Config,
-    field: str,
-    value: str,
+    store: Store,
+    scan: bool,
     limit: int,
     after: Ref | None,
     selection: Selection,
@@ -45,31 +40,32 @@ def command(
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """List the records that carry an id, oldest first, redacted.
+    """List the records that carry an id or a value, oldest first, redacted.
 
     \b
     Examples:
       nats-sink query-lineage nats-sink.toml --field track_id --value TRACK-9001 --limit 25
+      nats-sink query-lineage nats-sink.toml --where tenant=beta --where metadata.source.sensor_family=radar
       nats-sink query-lineage nats-sink.toml --field message_id --value evt-7 --include-payload --format json
     """
-    field = checked_field(config, field)
-    with open_store(config) as store:
-        if dry_run:
-            plan = store.explain_find(field)
-            return print_json({"field": field, "limit": limit, "plan": plan}) if as_json else click.echo(plan)
-        if field not in CORE_FIELDS:
-            keys.warn_if_blind(store)
-        page = query_lineage(
-            store,
-            field,
-            value,
-            limit=limit,
-            selection=selection,
-            after=after,
-            include_payload=include_payload or keys.decrypt,
-            keys=keys,
-        )
-    return print_json(page) if as_json else _print(page)
+    if selection.takes_all:
+        raise click.UsageError("Say what to find: --where, --field with --value, --subject, --since or --until.")
+    if dry_run:
+        return _print_plan(store, selection, limit, scan=scan, as_json=as_json)
+    with store.reader() as reader, progress_bar("Searching", store) as progress:
+        search, with_bodies = Search(reader, keys, progress), include_payload or keys.decrypt
+        page = page_of(search, selection, limit=limit, after=after, include_payload=with_bodies, use_index=not scan)
+    (print_json if as_json else _print)(page)
+    return search.require_complete()
+
+
+def _print_plan(store: Store, selection: Selection, limit: int, *, scan: bool, as_json: bool) -> None:
+    fields = [] if scan else list(filter(is_lineage_field, selection.where))
+    plan = "\n".join(map(store.storage.explain, fields)) or "Read every record, and compare."
+    if as_json:
+        print_json({"field": next(iter(fields), None), "limit": limit, "plan": plan})
+    else:
+        click.echo(plan)
 
 
 def _print(page: dict[str, Any]) -> None:
@@ -86,11 +82,9 @@ def _print(page: dict[str, Any]) -> None:
         for record in page["records"]
     ]
     headings = ["created", "message", "subject", "message id", "classification", "status"]
-    if rows:
-        print_table(
-            headings + ["payload"] * page["payload_included"],
-            rows,
-            max_cell=2000 if page["payload_included"] else 120,
-        )
+    if rows and page["payload_included"]:
+        print_table([*headings, "payload"], rows, max_cell=2000)
+    elif rows:
+        print_table(headings, rows)
     more = f" There are more: add --after {page['next']}" if page["has_more"] else ""
     say(f"{plural(len(rows), 'record')}.{more}")

@@ -1,13 +1,15 @@
-import sys
 from typing import Any
 
 import click
 
-from nats_sinks.audit import erasure, retention
-from nats_sinks.cli.options import with_config, with_format
-from nats_sinks.cli.output import entries_in, plural, print_json, print_table, progress_bar, say
-from nats_sinks.config.model import Config
-from nats_sinks.store.plugins import open_store
+from nats_sinks.audit.retention import erasure
+from nats_sinks.audit.retention.plan import Fate, plan
+from nats_sinks.cli import erasing
+from nats_sinks.cli.options import with_format, with_store, with_store_to_read
+from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
+from nats_sinks.store.store import Store
+
+_FATES = Fate.ERASE, Fate.HELD, Fate.WAITING, Fate.KEPT
 
 
 @click.group()
@@ -21,55 +23,55 @@ def command() -> None:
     """
 
 
-def _plan(config: Config) -> dict[str, Any]:
-    with open_store(config) as store, progress_bar("Counting", entries_in(store)) as progress:
-        return retention.plan(store, config.retention, progress)
+def _plan(store: Store, *, accept_damage: bool = False) -> dict[str, Any]:
+    with progress_bar("Counting", store, passes=2) as progress:
+        tally, book = plan(store, None, progress, excused=store.closed_logs() if accept_damage else ())
+    erasing.warn_of_review(book)
+    totals = {str(fate): tally.fates[fate] for fate in _FATES}
+    return totals | {"needs_review": bool(book.unreviewed), "rules": tally.by_rule(store.config)}
 
 
-def _print_plan(plan: dict[str, Any]) -> None:
-    print_table(["rule", "to erase", "held", "kept"], [list(rule.values()) for rule in plan["rules"]])
-    say(f"{plural(plan['expired'], 'record')} to erase; {plan['held']:,} more have expired and are held.")
+def _print_plan(counts: dict[str, Any]) -> None:
+    columns = {"rule": "rule", "expired": "to erase", "held": "held", "waiting": "waiting", "kept": "kept"}
+    if not counts["waiting"]:
+        del columns["waiting"]
+    print_table(list(columns.values()), [[rule[name] for name in columns] for rule in counts["rules"]])
+    say(f"{plural(counts['expired'], 'record')} to erase; {counts['held']:,} more have expired and are held.")
+    if counts["waiting"]:
+        say(f"Kept {erasing.WAITING}: {plural(counts['waiting'], 'rejected message')}.")
 
 
-@command.command()
-@with_config
+@command.command("plan")
+@with_store_to_read
 @with_format
-def plan(config: Config, as_json: bool) -> None:
+def plan_(store: Store, as_json: bool) -> None:
     """Count what would be erased. It changes nothing."""
-    (print_json if as_json else _print_plan)(_plan(config))
+    (print_json if as_json else _print_plan)(_plan(store))
 
 
 @command.command()
-@with_config
-@click.option("--yes", is_flag=True, help="Do not ask first.")
-@click.option("--accept-damage", is_flag=True, help="Pass over damaged logs that `recover --accept` has closed.")
+@with_store
+@erasing.with_yes
+@erasing.with_accept_damage
 @with_format
-def apply(config: Config, yes: bool, accept_damage: bool, as_json: bool) -> None:
+def apply(store: Store, yes: bool, accept_damage: bool, as_json: bool) -> None:
     """Erase what has expired and is not held, for good, then audit the result.
 
     A tombstone and a signed receipt stay. It works while the daemon runs, and can be run again after a crash.
     """
     if not yes:
-        if not sys.stdin.isatty():
-            raise click.UsageError("Erasure cannot be undone. See `retention plan`, then add --yes.")
-        _print_plan(_plan(config))
-        click.confirm("Erase them for good?", abort=True, err=True)
-    with open_store(config) as store:
-        total = 4 * entries_in(store)
-    with progress_bar("Erasing", total) as progress:
-        result = erasure.apply(config, progress, accept_damage=accept_damage)
+        (print_json if as_json else _print_plan)(_plan(store, accept_damage=accept_damage))
+        erasing.confirm()
+    with progress_bar("Erasing", store, passes=erasure.PASSES) as progress:
+        result = erasure.apply(store, None, progress, accept_damage=accept_damage)
     if as_json:
-        print_json(result)
+        print_json({"ok": result.ok} | erasing.result_as_json(result))
     else:
-        for fault in result["faults"]:
-            say(f"FAULT  {fault}.", color="red")
-        objects = f" and {plural(result['artifacts_removed'], 'artifact')}" * bool(result["artifacts_removed"])
-        say(f"Erased {plural(result['erased'], 'record')}{objects}; {result['held']:,} more are held.")
-        if waiting := result["artifacts_waiting"]:
-            say(f"Kept {plural(waiting, 'artifact')} that a new manifest may be about to name. Run again in a day.")
-        if result["ok"]:
-            say("OK: nothing else has expired, and the store verifies.", color="green")
+        erasing.print_result(store, result)
+        if result.ok:
+            say("OK: nothing else is due to be erased, and the store verifies.", color="green")
         else:
-            left, faults = plural(result["expired_left"], "expired record"), plural(len(result["faults"]), "fault")
+            left = plural(result.left.fates[Fate.ERASE], "expired record")
+            faults = plural(len(result.faults) + len(result.traces) + result.artifacts.shared, "fault")
             say(f"FAILED: {left} left, and {faults}.", color="red")
-    raise SystemExit(0 if result["ok"] else 1)
+    raise SystemExit(0 if result.ok else 1)

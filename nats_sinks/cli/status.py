@@ -3,18 +3,21 @@ from typing import Any
 import click
 
 from nats_sinks.audit.status import status
-from nats_sinks.cli.options import with_config, with_format
+from nats_sinks.cli.options import (
+    with_format,
+    with_store_to_read,
+)
 from nats_sinks.cli.output import plural, print_json, say
 from nats_sinks.common.times import format_time
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
-from nats_sinks.store.plugins import open_store
+from nats_sinks.store.store import Store
 
 
 @click.command()
-@with_config
+@with_store_to_read
 @with_format
-def command(config: Config, as_json: bool) -> None:
+def command(store: Store, as_json: bool) -> None:
     """Show the backlog, the rate, counts by status and the last checkpoint.
 
     Exits 1 if the server or the store cannot be reached.
@@ -23,12 +26,11 @@ def command(config: Config, as_json: bool) -> None:
     Example:
       nats-sink status nats-sink.toml
     """
-    with open_store(config) as store:
-        found, place = status(config, store), store.describe()
+    found = status(store.config, store)
     if as_json:
         print_json(found)
     else:
-        for label, text in _lines(config, place, found):
+        for label, text in _lines(store.config, store.describe(), found):
             say(f"{label:<12}{text}")
     if found["problems"]:
         raise CustodyError("\n".join(found["problems"]))
@@ -37,7 +39,7 @@ def command(config: Config, as_json: bool) -> None:
 def _lines(config: Config, place: str, found: dict[str, Any]) -> list[tuple[str, str]]:
     lines = [("Source", f"stream {config.nats.stream}, consumer {config.nats.consumer}")]
     if daemon := found["daemon"]:
-        holding = f"; holding for the {' and '.join(daemon['holding'])} (its log says why)" * bool(daemon["holding"])
+        holding = f"; holding for the {' and '.join(daemon['holding'])} (its log says why)" if daemon["holding"] else ""
         lines.append(("Daemon", f"{daemon['state']}{holding}"))
     elif found["pulling"] is not None:
         lines.append(("Daemon", "pulling" if found["pulling"] else "none is pulling"))

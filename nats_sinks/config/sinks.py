@@ -24,6 +24,6 @@ def sink_class(name: str) -> Any:
         found = installed[name].load()
     except (ImportError, AttributeError) as error:
         raise ConfigError(f"sink.type: the `{name}` sink cannot be loaded: {error}. Install it again.") from None
-    if not (isinstance(found, type) and hasattr(found, "write_packed")):
+    if not (isinstance(found, type) and hasattr(found, "write_batch")):
         raise ConfigError(f"sink.type: the entry point `{name}` must name a subclass of nats_sinks.Sink.")
     return found

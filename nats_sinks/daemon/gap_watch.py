@@ -10,18 +10,16 @@ from nats_sinks.daemon.observer import Observer
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.jetstream.streams import stream_info
-from nats_sinks.records.record import Ref
-from nats_sinks.store.contract import Store
+from nats_sinks.store.log import Log
 
 
 class GapWatch:
     def __init__(
-        self, connection: Connection, consumer: Consumer, store: Store, thread: CallThread, observer: Observer
+        self, connection: Connection, consumer: Consumer, log: Log, thread: CallThread, observer: Observer
     ) -> None:
-        self._connection, self._consumer, self._store = connection, consumer, store
+        self._connection, self._consumer, self._log = connection, consumer, log
         self._thread, self._observer = thread, observer
         self._tracking: gaps.Tracking | None = None
-        self._last_gap_read: Ref | None = None
 
     def committed(self, sequences: list[int]) -> None:
         if self._tracking:
@@ -43,21 +41,21 @@ class GapWatch:
     # These run on the store's thread. Each reads before it writes, so that a repeat enters nothing twice.
 
     def _begin(self, look: gaps.Look) -> gaps.Tracking:
-        sources = [each for _, each in self._store.notices("source") if look.identity.items() <= each.data.items()]
+        sources = [
+            each for _, each in self._log.reader().notices("source") if look.identity.items() <= each.data.items()
+        ]
         source = sources[-1] if sources else None
-        at_ns, sequence = self._store.latest(look.stream.name) or (0, 0)
-        earlier = [each for _, each in self._store.notices("gap")] if gaps.scope_changed(source, look) else []
+        at_ns, sequence = self._log.latest(look.stream.name) or (0, 0)
+        earlier = [each for _, each in self._log.reader().notices("gap")] if gaps.scope_changed(source, look) else []
         tracking, notice = gaps.begin(look, gaps.History(source, at_ns, sequence, earlier), self._tracking)
         if notice:
-            self._store.add_notices([notice])
-        self._last_gap_read = None
+            self._log.add_notices([notice])
         return tracking
 
     def _enter_gap(self, tracking: gaps.Tracking, suspects: list[Range]) -> list[Range]:
         (first, _), (_, last) = suspects[0], suspects[-1]
-        stored = self._store.sequences(tracking.stream, first, last, tracking.since_ns)
-        earlier = dict(self._store.notices("gap", self._last_gap_read))
-        if gap := tracking.gap(suspects, stored, earlier.values()):
-            self._store.add_notices(tracking.gap_notices(gap))
-        self._last_gap_read = next(reversed(earlier), self._last_gap_read)
+        stored = self._log.sequences(tracking.stream, first, last, tracking.since_ns)
+        earlier = [notice for _, notice in self._log.reader().notices("gap")]
+        if gap := tracking.gap(suspects, stored, earlier):
+            self._log.add_notices(tracking.gap_notices(gap))
         return gap

@@ -13,7 +13,7 @@ from nats_sinks.common.call_thread import CallThread
 from nats_sinks.errors import NatsUnavailable
 from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.records.record import Notice, decode_entry
-from nats_sinks.store.contract import Store
+from nats_sinks.store.log import Log
 
 KIND = "letters_sent"
 
@@ -23,8 +23,8 @@ _INTERVAL_SECONDS = 1.0
 
 
 class LettersSent:
-    def __init__(self, consumer: Consumer, store: Store, thread: CallThread) -> None:
-        self._consumer, self._store, self._thread = consumer, store, thread
+    def __init__(self, consumer: Consumer, log: Log, thread: CallThread) -> None:
+        self._consumer, self._log, self._thread = consumer, log, thread
         self._about = {"stream": consumer.stream, "consumer": consumer.name}
         # The daemon before us may have sent letters for any of these, and died before its notice.
         self._owed_through = consumer.info.delivered_through
@@ -63,21 +63,19 @@ class LettersSent:
         """Enter a notice unless it would say nothing new. Returns whether what was owed is covered now."""
         # The sizes first: a record that is added later may not have been acknowledged when the server answers.
         sizes, standing = await self._thread.until_done(self._read_logs)
-        if not sizes:  # The store's directory is away.
-            return False
         info = await self._consumer.refresh()
         through = info.done_through if info.pending or info.unacknowledged else None
         covered = through is None or through >= owed_through
         said = any(notice.data["through"] in (None, through) for notice in standing)
         if not said and (covered or through != self._entered_through):
             notice = Notice.of(KIND, **self._about, sizes=sizes, through=through)
-            await self._thread.until_done(partial(self._store.add_notices, [notice]))
+            await self._thread.until_done(partial(self._log.add_notices, [notice]))
             self._entered_through = through
         return covered
 
     def _read_logs(self) -> tuple[dict[str, int], list[Notice]]:
         """Return the size of each log, and our notices since which the logs have gained nothing but such notices."""
-        sizes = {log: head.size for log in self._store.logs() if (head := self._store.head(log))}
+        sizes = self._log.reader().sizes
         last_notices: list[Notice] = []
         sizes_before: dict[str, int] = {}
         for log, size in sizes.items():
@@ -94,9 +92,9 @@ class LettersSent:
 
     def _notice_at(self, log: str, index: int) -> Notice | None:
         """Return the last entry of a batch, if it is such a notice. A busy log has too many to list them all."""
-        before = self._store.commit_before(log, index)
+        before = self._log.storage.commit_before(log, index)
         if before is None or before.size != index:  # Each is a batch by itself, so no large one need be read.
             return None
-        batch = next(self._store.batches(log, index), None)
+        batch = next(self._log.storage.batches(log, index, index + 1), None)
         entry = decode_entry(batch.lines[0]) if batch and batch.lines else None
         return entry if isinstance(entry, Notice) and entry.kind == KIND else None

@@ -1,20 +1,23 @@
 """The checks behind `validate` and `test-sink`. They change nothing."""
 
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from nats_sinks.admission.admit import Admission
 from nats_sinks.config.model import Config
-from nats_sinks.errors import CustodyError
+from nats_sinks.daemon.ownership import refuse_other_store
+from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.jetstream.dlq import DeadLetterStream
 from nats_sinks.jetstream.login import login_options
 from nats_sinks.jetstream.objects import Bucket
 from nats_sinks.jetstream.streams import stream_info
-from nats_sinks.store.contract import Store
 from nats_sinks.store.digest_key import read_digest_key, refuse_other_key
 from nats_sinks.store.plugins import make_sink
+from nats_sinks.store.reader import OnDamage
+from nats_sinks.store.store import Store
 
 
 class Check(NamedTuple):
@@ -56,6 +59,9 @@ async def check_live(config: Config) -> list[Check]:
         if (info := await Consumer(connection, config).bind(dry_run=True)) is None:
             return f"{config.nats.consumer} will be set up on the next run"
         filters = info.filters
+        if isinstance(sink, Store):
+            with suppress(StoreUnavailable):  # The check of the store says so.
+                refuse_other_store(sink, info)
         return f"{config.nats.consumer} has {info.pending + info.unacknowledged} messages to go"
 
     async def dead_letters() -> str:
@@ -71,8 +77,8 @@ async def check_live(config: Config) -> list[Check]:
     async def keys() -> str:
         assert isinstance(sink, Store)
         signer = sink.state.signer()
-        if config.encryption.enabled and sink.describe() in {kept.store for kept in sink.state.remembered().values()}:
-            refuse_other_key(sink, read_digest_key(config))
+        if config.encryption.enabled and sink.storage.exists() and sink.storage.logs():
+            refuse_other_key(sink.reader(OnDamage.SKIP), sink.state, read_digest_key(config))
         return f"signing as {signer.verifier.label}" if signer else f"{sink.state.key_file} is made for a new store"
 
     async def store() -> str:

@@ -7,17 +7,19 @@ from typing import Any
 
 from nats_sinks.admission.admit import Admission
 from nats_sinks.admission.policy import EXCLUDED
-from nats_sinks.audit.quarantine import Choice, quarantined, replayed
-from nats_sinks.audit.signed import SignedRecords
+from nats_sinks.audit.keys import ReaderKeys
+from nats_sinks.audit.quarantine import Choice, quarantined
+from nats_sinks.audit.search import Search
 from nats_sinks.config.model import Config
 from nats_sinks.daemon.artifacts import Fetcher
+from nats_sinks.errors import CustodyError
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.records.record import Record, Ref
-from nats_sinks.store.contract import Outcome, Store
+from nats_sinks.store.contract import Outcome
 from nats_sinks.store.digest_key import digest_key_for_writing, read_digest_key, require_digest_key
+from nats_sinks.store.reader import OnDamage
+from nats_sinks.store.store import Store
 from nats_sinks.store.verdicts import outcome_of
-
-UNVERIFIED = "unverified"
 
 _BATCH_RECORDS = 4096
 _BATCH_BYTES = 8 * 2**20
@@ -27,35 +29,39 @@ def replay(config: Config, store: Store, choice: Choice, *, dry_run: bool, limit
     """Safe to repeat: the store takes one replay of a delivery, and one that fails again adds nothing."""
     digest_key = read_digest_key(config) if dry_run else digest_key_for_writing(config)
     admission = Admission(config, digest_key)
-    signed, unverified = SignedRecords(store), 0
+    # A replay signs what it reads, so it would launder an edited record.
+    search = Search(store.deciding_reader(OnDamage.SKIP), ReaderKeys(config))
     counts: Counter[str] = Counter()
     remaining: Counter[tuple[str | None, str | None]] = Counter()
-    for batch in _batches(store, choice):
-        # A replay signs what it reads, so it would launder an edited record.
-        records = [_admit_again(admission, ref, record, dry_run) for ref, record in batch if signed.has(ref, record)]
-        unverified += len(batch) - len(records)
+    for batch in _batches(search, choice):
+        records = [_admit_again(admission, ref, record, dry_run) for ref, record in batch]
         if config.artifacts and any(record.artifact for record in records):
             asyncio.run(_fetch_artifacts(config, records, dry_run))
         admitted = [record for record in records if record.status == "stored"]
         changed: dict[int, Outcome] = {}
         if admitted and not dry_run:
-            with store.maintenance():
+            with store.log.maintenance():
                 if digest_key:
-                    require_digest_key(store, digest_key)
-                changed = dict(store.write_batch(admitted) or {})
+                    require_digest_key(store.log, digest_key)
+                if store.artifacts:
+                    store.artifacts.register(store.log.store_id())
+                changed = dict(store.write_batch(admitted))
         outcomes = [changed.get(at) or outcome_of(record) for at, record in enumerate(admitted)]
         for outcome in outcomes + [outcome_of(record) for record in records if record.status != "stored"]:
-            counts[outcome.status] += 1
+            counts[str(outcome.status)] += 1
             if outcome.status == "quarantined":
                 remaining[outcome.reason, None if outcome.reason == "collision" else outcome.detail] += 1
-    if unverified:
-        counts["quarantined"] += unverified
-        remaining[UNVERIFIED, "its batch does not match a checkpoint from a trusted key"] = unverified
+    problems = []
+    try:
+        search.reader.finish()
+        search.require_complete()
+    except CustodyError as error:
+        problems = str(error).split("\n")
     return {
         "dry_run": dry_run,
         "considered": counts.total(),
         **{status: counts[status] for status in ("stored", "duplicate", "quarantined")},
-        UNVERIFIED: unverified,
+        "problems": problems,
         "still_quarantined": [
             {"reason": reason, "detail": detail, "count": count}
             for (reason, detail), count in remaining.most_common(limit)
@@ -63,17 +69,14 @@ def replay(config: Config, store: Store, choice: Choice, *, dry_run: bool, limit
     }
 
 
-def _batches(store: Store, choice: Choice) -> Iterator[list[tuple[Ref, Record]]]:
-    """Each is a new search, since writing in between ends the last."""
-    superseded, after = replayed(store), None
-    while True:
-        batch, size = [], 0
-        for after, record in quarantined(store, choice, superseded, after):  # noqa: B020
-            batch.append((after, record))
-            if (size := size + record.payload_size) > _BATCH_BYTES or len(batch) == _BATCH_RECORDS:
-                break
-        if not batch:
-            return
+def _batches(search: Search, choice: Choice) -> Iterator[list[tuple[Ref, Record]]]:
+    batch, size = [], 0
+    for ref, record in quarantined(search, choice):
+        batch.append((ref, record))
+        if (size := size + record.payload_size) > _BATCH_BYTES or len(batch) == _BATCH_RECORDS:
+            yield batch
+            batch, size = [], 0
+    if batch:
         yield batch
 
 

@@ -20,6 +20,7 @@ from nats_sinks.common.call_thread import CallThread
 from nats_sinks.common.retry import Retrier
 from nats_sinks.config.model import Config
 from nats_sinks.config.protection import ArtifactsConfig
+from nats_sinks.daemon import ownership, recovery
 from nats_sinks.daemon.admission_pool import AdmissionPool, worker_count
 from nats_sinks.daemon.artifacts import Fetcher, Manifests
 from nats_sinks.daemon.gap_watch import GapWatch
@@ -41,10 +42,11 @@ from nats_sinks.jetstream.streams import StreamInfo, stream_info
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.envelope import Delivery
 from nats_sinks.records.record import delivery_id
-from nats_sinks.store.contract import Outcome, Sink, Store
+from nats_sinks.store.contract import Outcome, Sink
 from nats_sinks.store.destination import Destination, SinkDestination, Verdict
-from nats_sinks.store.digest_key import digest_key_for_writing, require_digest_key
+from nats_sinks.store.digest_key import digest_key_for_writing
 from nats_sinks.store.plugins import make_sink
+from nats_sinks.store.store import Store
 
 _TICK_SECONDS = 0.1
 _PULSE_SECONDS = 0.5
@@ -65,7 +67,8 @@ class Runner:
         self._digest_key = digest_key_for_writing(config)
         self._admission = Admission(config, self._digest_key)
         self._sink = sink or make_sink(config)
-        self._destination: Destination = SinkDestination(self._sink)
+        self._store = self._sink if isinstance(self._sink, Store) else None
+        self._destination: Destination = self._store.log if self._store else SinkDestination(self._sink)
         self._thread = CallThread("sink", self._retrier("store"))
         self._dlq_retrier = self._retrier("dlq")
         self._in_flight = InFlight(config.delivery)
@@ -144,11 +147,13 @@ class Runner:
             self._tasks.start(self._publish_rejects(RejectPublisher(dlq, self._in_flight, self._dlq_retrier)))
         stream = await stream_info(connection, config.nats.stream)
         self._tasks.start(self._pulse(), self._look_at_consumer())
+        if self._store:
+            await self._thread.until_done(partial(ownership.refuse_other_store, self._store, self._consumer.info))
         await self._thread.until_done(self._destination.start)
         if config.artifacts:
             await self._start_artifacts(config.artifacts)
-        if isinstance(self._sink, Store):
-            await self._start_evidence(self._sink, stream)
+        if self._store:
+            await self._start_evidence(self._store, stream)
         source = f"{connection.address}, stream {config.nats.stream}, consumer {config.nats.consumer}"
         self._observer.started(source, await self._thread.until_done(self._sink.describe))
         self._tasks.start(self._commit_batches(), self._puller.watch(), self._tick(), self._look_for_gaps())
@@ -171,9 +176,9 @@ class Runner:
     async def _start_evidence(self, store: Store, stream: StreamInfo) -> None:
         """Start what only a store has: notices of gaps and of letters, and followers."""
         config = self._config
-        if self._digest_key:
-            await self._thread.until_done(partial(require_digest_key, store, self._digest_key))
-        self._gaps = GapWatch(self._connection, self._consumer, store, self._thread, self._observer)
+        await self._thread.until_done(partial(recovery.prepare, store, self._digest_key))
+        await ownership.name_store(self._consumer, config, await self._thread.until_done(store.log.store_id))
+        self._gaps = GapWatch(self._connection, self._consumer, store.log, self._thread, self._observer)
         await self._check_gaps()
         if subject := config.ledger.checkpoint_subject:
             checkpoints.refuse_loop(subject, stream, self._consumer.info.filters)
@@ -181,7 +186,7 @@ class Runner:
             self._followers.append(checkpoints.CheckpointPublisher(self._connection, subject, config, retrier))
         self._tasks.start(*(follower.follow() for follower in self._followers))
         if config.dead_letter.active_subject:
-            self._letters_sent = LettersSent(self._consumer, store, self._thread)
+            self._letters_sent = LettersSent(self._consumer, store.log, self._thread)
             self._tasks.start(self._letters_sent.keep_up())
 
     def _retrier(self, what: str) -> Retrier:
@@ -249,9 +254,9 @@ class Runner:
         self._in_flight.hold_reject(Reject(message, outcome, whole), dlq_is_down=self._dlq_retrier.holding)
 
     async def _is_recorded(self, message: Delivery) -> bool:
-        if not isinstance(self._sink, Store):
+        if self._store is None:
             return False
-        return await self._thread.until_done(partial(self._sink.has_delivery, delivery_id(message)))
+        return await self._thread.until_done(partial(self._store.log.has_delivery, delivery_id(message)))
 
     async def _pulse(self) -> None:
         """Tell the server that we still have what we hold, and the observers that we are alive."""

@@ -7,12 +7,12 @@ from functools import partial
 
 import msgspec
 
-from nats_sinks.audit.checkpoints import signed_heads
 from nats_sinks.common.call_thread import CallThread
 from nats_sinks.common.durable import make_directory, open_private, replace_file
 from nats_sinks.common.retry import Retrier
 from nats_sinks.common.strictjson import NOT_JSON, encode
 from nats_sinks.config.model import Config
+from nats_sinks.errors import StoreUnavailable
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.store.plugins import open_store
 
@@ -65,7 +65,10 @@ class Follower(ABC):
                     await self._thread.once(partial(self._move_cursor, log, head.size))
 
     def _heads(self) -> dict[str, Commit]:
-        return signed_heads(self._store)
+        if not self._store.storage.logs():  # The writer holds its messages for the same reason, and so do we.
+            raise StoreUnavailable(f"The store {self._store.describe()} is gone. Mount it or move it back.")
+        with self._store.heads_reader() as reader:
+            return reader.signed_heads()
 
     def _cursor(self, log: str) -> int:
         try:

@@ -105,6 +105,9 @@ class Consumer:
         self._accept(info)
         return info
 
+    async def set_description(self, description: str) -> None:
+        self._accept(await self._write({**self.info.config, "description": description}))
+
     def _fixed_settings(self) -> dict[str, Any]:
         deliver_policy = self._config.consumer_management.deliver_policy
         return {"durable_name": self.name, "ack_policy": "explicit", "deliver_policy": deliver_policy}

@@ -34,17 +34,27 @@ class Tree:
     frontier: tuple[bytes, ...] = ()
 
     def extended(self, leaves: list[bytes]) -> "Tree":
-        """Add leaf hashes, a whole level at a time."""
+        return self.grow(leaves, 0)[0]
+
+    def grow(self, leaves: list[bytes], height: int) -> tuple["Tree", list[bytes]]:
+        """Add leaf hashes. Returns the new tree, and the roots of the subtrees of that height which they complete."""
         older, newer = list(self.frontier), list[bytes]()
-        level, before = leaves, self.size
-        while level:
+        level, before, completed = leaves, self.size, list[bytes]()
+        while level:  # A whole level at a time.
+            if height == 0:
+                completed = level
             if before & 1:
                 level = [older.pop(), *level]
             if len(level) & 1:
                 newer.append(level[-1])
             level = list(map(node_hash, level[::2], level[1::2]))
-            before >>= 1
-        return Tree(self.size + len(leaves), (*older, *reversed(newer)))
+            before, height = before >> 1, height - 1
+        return Tree(self.size + len(leaves), (*older, *reversed(newer))), completed
+
+    def split(self, height: int) -> tuple["Tree", "Tree"]:
+        """Return the tree whose leaves are the complete subtrees of that height, and the tree of the leaves left."""
+        whole, rest = divmod(self.size, 1 << height)
+        return Tree(whole, self.frontier[: whole.bit_count()]), Tree(rest, self.frontier[whole.bit_count() :])
 
     def root(self) -> bytes:
         if not self.frontier:

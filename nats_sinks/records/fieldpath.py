@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from nats_sinks.common.memo import Memo
+
 _NESTED = ("metadata", "body")
 _PLAIN = ("subject", "message_id", "created_at")
 
@@ -23,6 +25,7 @@ class FieldPath:
         self._keys = None if "*" in text or "|" in text else text.split(".")
         """For the usual path, which leads to one value at most."""
         self.in_body = self._steps[0] == ["body"]
+        self._loose_steps = [set(map(loose_key, keys)) for keys in self._steps if keys != ["*"]]
 
     def all(self, fields: Fields) -> list[Any]:
         """The values that are there and not null. `*` takes every item of an array, and `a|b` both keys."""
@@ -45,3 +48,26 @@ class FieldPath:
                 return None
             value = value.get(key)
         return value
+
+    def all_loosely(self, fields: Fields) -> list[Any]:
+        """Return the values as `all` does, but with keys in any spelling, and through arrays with or without `*`."""
+        found: list[Any] = [fields]
+        for keys in self._loose_steps:
+            holders = [each for each in _items(found) if isinstance(each, dict)]
+            found = [value for holder in holders for key, value in holder.items() if _loose_keys[key] in keys]
+        return found
+
+
+def loose_key(key: str) -> str:
+    """Spell a key so that `assetId`, `asset_id` and `Asset-ID` are the same."""
+    return key.strip().casefold().replace("_", "").replace("-", "")
+
+
+_loose_keys = Memo(loose_key)
+
+
+def _items(values: list[Any]) -> list[Any]:
+    """Replace each array by its items, at any depth."""
+    while any(type(value) is list for value in values):
+        values = [item for value in values for item in (value if type(value) is list else [value])]
+    return values

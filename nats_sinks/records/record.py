@@ -19,8 +19,9 @@ ANY_REPLAY = "any replay"
 """Finds every replay, as a value of the field `replay_of`."""
 ANY_QUARANTINE = "any quarantine"
 """Finds every quarantine record, as the value of the field `quarantine`."""
-MARK_FIELDS = {"replay_of": "replay_of", "quarantine": "quarantined"}
-"""Each with text that the line of any record with that mark has."""
+MARK_FIELDS = ("replay_of", "quarantine")
+NOTICE_PREFIX = b'{"schema":"nats_sinks.notice.'
+TOMBSTONE_PREFIX = b'{"schema":"nats_sinks.erased.'
 
 Status = Literal["stored", "duplicate", "quarantined"]
 DeliveryId = tuple[str, int, int]
@@ -35,6 +36,13 @@ class Ref(Struct, frozen=True, gc=False):
 
     def __str__(self) -> str:
         return f"{self.log}:{self.index}"
+
+    @classmethod
+    def parse(cls, text: str) -> "Ref":
+        log, _, index = text.strip().partition(":")
+        if not (index.isascii() and index.isdigit() and len(index) < 19):
+            raise ValueError("must be a record as other commands print it, such as 0001-9f3a1c2b7d4e:42")
+        return cls(log, int(index))
 
 
 class Verified(Struct, frozen=True, gc=False):
@@ -121,11 +129,15 @@ class Record(Struct, tag_field="schema", tag="nats_sinks.file.message.v1", omit_
 
     def marks(self) -> list[tuple[str, str]]:
         """Fields and values by which our own commands find the record."""
-        replay = [("replay_of", str(self.replay_of)), ("replay_of", ANY_REPLAY)] if self.replay_of else []
-        return replay + [("quarantine", ANY_QUARANTINE)] * (self.status == "quarantined")
+        marks = []
+        if self.replay_of:
+            marks += [("replay_of", str(self.replay_of)), ("replay_of", ANY_REPLAY)]
+        if self.status == "quarantined":
+            marks.append(("quarantine", ANY_QUARANTINE))
+        return marks
 
     def values(self, field: str) -> list[str]:
-        """What `query-lineage --field` compares."""
+        """Return the values of a field that were indexed when the record was stored."""
         if field == "subject":
             return [self.subject]
         if field in MARK_FIELDS:
@@ -135,11 +147,24 @@ class Record(Struct, tag_field="schema", tag="nats_sinks.file.message.v1", omit_
 
     def envelope(self) -> NatsEnvelope:
         """The message as admission read it."""
-        metadata = self.mission_metadata
-        markings = self.message_id, self.priority, self.classification, self.labels_list, self.labels
-        parsed = self.security_labels, msgspec.json.decode(metadata), metadata, self.created_at_ns
-        found = self.lineage, self.links, self.flags
-        return NatsEnvelope(self.delivery(), self.subject, self.headers, {}, *markings, *parsed, *found)
+        return NatsEnvelope(
+            delivery=self.delivery(),
+            subject=self.subject,
+            header_text=self.headers,
+            known_headers={},
+            message_id=self.message_id,
+            priority=self.priority,
+            classification=self.classification,
+            labels=self.labels_list,
+            labels_text=self.labels,
+            security_labels_json=self.security_labels,
+            mission_metadata=msgspec.json.decode(self.mission_metadata),
+            mission_metadata_json=self.mission_metadata,
+            created_at_ns=self.created_at_ns,
+            lineage=self.lineage,
+            links=self.links,
+            flags=self.flags,
+        )
 
     def line(self) -> bytes:
         """The record as one line of JSON, which `Record.parse` reads back."""
@@ -223,7 +248,8 @@ def count_statuses(entries: Iterable[Entry]) -> Counter[str]:
     for entry in entries:
         if type(entry) is Record:
             counts[entry.status] += 1
-            counts["quarantined"] -= entry.replay_of is not None
-        elif type(entry) is Tombstone:
-            counts["erased"] += not entry.replayed
+            if entry.replay_of:
+                counts["quarantined"] -= 1
+        elif type(entry) is Tombstone and not entry.replayed:
+            counts["erased"] += 1
     return counts

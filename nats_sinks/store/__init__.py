@@ -1,1 +1,1 @@
-"""The Sink and Store contracts, and the logic that all stores share."""
+"""The contracts of sinks and stores, and the logic that all stores share."""

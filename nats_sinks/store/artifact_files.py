@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
@@ -18,11 +19,23 @@ from nats_sinks.records.record import Artifact
 _CLAIM_NS = 24 * 3600 * 10**9
 
 
+@dataclass
+class Removal:
+    """What became of the artifacts that no record names any more."""
+
+    removed: int = 0
+    waiting: int = 0
+    """Kept for now, since a new manifest has claimed them."""
+    shared: int = 0
+    """Kept, since another store uses the directory and may name them."""
+
+
 class ArtifactFiles:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
         self.root = directory / "v1" / "sha256"
         self._condemned = directory / "v1" / "condemned"
+        self.users = directory / "v1" / "stores"
 
     def path(self, sha256: str) -> Path:
         return self.root / sha256[:2] / sha256
@@ -34,6 +47,14 @@ class ArtifactFiles:
             with suppress(BlockingIOError, FileNotFoundError), partial.open("rb") as file:
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 partial.unlink()
+
+    def register(self, store_id: str) -> None:
+        """Say that a store keeps its artifacts here, so that no other deletes them."""
+        if not (self.users / store_id).exists():
+            make_directory(self.root)
+            make_directory(self.users)
+            with self.locked():
+                replace_file(self.users / store_id, [])
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -70,27 +91,32 @@ class ArtifactFiles:
         make_directory(self._condemned)
         replace_file(self._condemned / f"{sha256}.{stored_at_ns}", [])
 
-    def remove_condemned(self, is_named: Callable[[str], bool]) -> tuple[int, int]:
-        """Delete those that no record names any more. Returns how many, and how many a newer claim keeps for now."""
+    def remove_condemned(self, store_id: str, is_named: Callable[[str], bool]) -> Removal:
+        """Delete those that no record names any more."""
+        self.register(store_id)
+        is_shared = any(path.name != store_id for path in self.users.glob("[0-9a-f]" * len(store_id)))
         marks: dict[str, list[Path]] = {}
         for mark in sorted(self._condemned.glob(f"{'[0-9a-f]' * 64}.*[0-9]")):
             marks.setdefault(mark.stem, []).append(mark)
-        removed = waiting = 0
+        result = Removal()
         for sha256, its_marks in marks.items():
             path = self.path(sha256)
             if not is_named(sha256) and path.exists():
+                if is_shared:
+                    result.shared += 1
+                    continue
                 stored_at_ns = max(int(mark.suffix[1:]) for mark in its_marks)
                 with self.locked():
                     if max(stored_at_ns, time.time_ns() - _CLAIM_NS) < path.stat().st_mtime_ns:
-                        waiting += 1
+                        result.waiting += 1
                         continue  # Its marks stay, for the next run.
                     path.unlink()
-                removed += 1
+                result.removed += 1
             if path.parent.exists():
                 sync_directory(path.parent)  # Also if an earlier run deleted the file, and died before this.
             for mark in its_marks:
                 mark.unlink()
-        return removed, waiting
+        return result
 
 
 class Download:

@@ -1,17 +1,19 @@
-"""Whether a writer may carry on from what a store holds. It must never sign over damage or a rollback."""
+"""Whether a writer may carry on from what a store holds. It must never sign over damage, a rollback or a copy."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
-from nats_sinks.errors import IntegrityError
-from nats_sinks.ledger.commit import Commit, decode_commit
-from nats_sinks.ledger.note import Checkpoint, Signer, Verifier
-from nats_sinks.ledger.tree import Tree, leaf_hashes
-from nats_sinks.records.record import Notice, Tombstone, decode_entry
-from nats_sinks.store.contract import Store
-from nats_sinks.store.state import SavedCheckpoint
+from msgspec.structs import replace
 
-_TOMBSTONE = b'{"schema":"nats_sinks.erased.'
+from nats_sinks.errors import IntegrityError
+from nats_sinks.ledger.commit import Commit
+from nats_sinks.ledger.note import Verifier
+from nats_sinks.records.record import Notice
+from nats_sinks.store.checks import read_batch
+from nats_sinks.store.identity import Identity, describe_foreign, identify
+from nats_sinks.store.state import SavedCheckpoint, State
+from nats_sinks.store.storage import Storage
 
 
 class Break(NamedTuple):
@@ -23,103 +25,103 @@ class Break(NamedTuple):
     """The last checkpoint in the store."""
 
 
-def leaves_of(lines: Sequence[bytes]) -> list[bytes]:
-    """An erased record's leaf is the hash that its tombstone keeps. `verify` checks the receipt."""
-    leaves = leaf_hashes(lines)
-    for position, line in enumerate(lines):
-        if line.startswith(_TOMBSTONE) and isinstance(entry := decode_entry(line), Tombstone):
-            leaves[position] = entry.leaf_hash[:32].ljust(32, b"\0")
-    return leaves
+@dataclass(frozen=True)
+class Consent:
+    """What the operator has allowed, with `recover`."""
+
+    accept: bool = False
+    """Close broken logs, and go on in a new one."""
+    moved: bool = False
+    """This place is the store from now on, even if the last one still has it."""
 
 
-def contradiction(store: Store, log: str, note: str) -> str | None:
-    """How the store's log fails to have grown from this checkpoint, if it does."""
-    kept = Checkpoint.parse(note)
-    commit = store.commit_before(log, kept.size)
-    if commit is not None and (commit.size, commit.tree().root()) == (kept.size, kept.root):
+class Continuity:
+    """The checks before a writer's first commit. Making one changes nothing."""
+
+    def __init__(self, storage: Storage, state: State, consent: Consent = Consent()) -> None:
+        self.storage, self.state, self._consent = storage, state, consent
+        self.identity: Identity = identify(storage, state.saved_checkpoints())
+        self.closed = {log for log, saved in self.identity.saved.items() if saved.closed}
+        for log, why in self.identity.foreign.items():
+            raise IntegrityError(f"Cannot write to {storage.describe()}. {describe_foreign(log, why)}.")
+        if not consent.moved:
+            self._refuse_copy()
+
+    def _refuse_copy(self) -> None:
+        """Writing to a copy would fork the signed log, and make the original look rolled back."""
+        for saved in self.identity.elsewhere:
+            original = saved.locations[0]
+            is_there = self.storage.has_log_at(original, saved.log)
+            if is_there or (is_there is None and saved.store):
+                raise IntegrityError(
+                    f"{self.storage.describe()} is a copy of the store in {original}, and a copy is never written. "
+                    "If it is to replace that one, run `nats-sink recover CONFIG --moved`."
+                )
+
+    def breaks(self, known: Sequence[tuple[str, str]] = ()) -> list[Break]:
+        """Return the broken logs if the operator accepts them, and otherwise raise for the first.
+
+        `known` has logs that the caller found broken, each with why.
+        """
+        reasons = dict(self.identity.rollbacks(self.storage)) | dict(known)
+        heads = {log: self.storage.head(log) for log in self.storage.logs()}
+        # The keys are read last: a worker that starts with us makes its key before its first commit.
+        trusted, has_key = self.state.trusted_keys(), self.state.signer() is not None
+        for log, head in heads.items():
+            if head and log not in reasons and log not in self.closed:
+                lost_key = f"its signing key, {self.state.key_file}, is missing"
+                if why := self._head_fault(log, head, trusted) if has_key else lost_key:
+                    reasons[log] = why
+        breaks = []
+        for log, why in sorted(reasons.items()):
+            if not self._consent.accept:
+                raise self.refusal(log, why)
+            saved, head = self.identity.saved.get(log), heads.get(log)
+            breaks.append(Break(log, why, saved.checkpoint if saved else None, head.checkpoint if head else None))
+        return breaks
+
+    def require_sound_head(self, log: str, head: Commit) -> None:
+        if why := self._head_fault(log, head, self.state.trusted_keys()):
+            raise self.refusal(log, why)
+
+    def _head_fault(self, log: str, head: Commit, trusted: list[Verifier]) -> str | None:
+        try:
+            head.verify(log, trusted)
+        except ValueError as error:
+            return f"its last commit fails: {error}"
+        batch = read_batch(self.storage, log, head.size - 1)
+        if batch is None or batch.commit != head:
+            return f"its last batch, up to entry {head.size - 1}, does not match its checkpoint"
         return None
-    head = store.head(log)
-    if head is None:
-        return f"it is missing, though it had {kept.size} entries"
-    if head.size < kept.size:
-        return f"it has {head.size} entries, though it had {kept.size}"
-    return f"its first {kept.size} entries are not the ones that were signed"
 
+    def refusal(self, log: str, why: str) -> IntegrityError:
+        return IntegrityError(
+            f"Cannot go on with log {log} in {self.storage.describe()}: {why}. Put back the right store, key or state "
+            f"directory ({self.state.directory}); `nats-sink verify CONFIG` shows more. After a deliberate restore "
+            "or a lost key, run `nats-sink recover CONFIG --accept`."
+        )
 
-def _bad_head(store: Store, log: str, head: Commit, trusted: list[Verifier]) -> str | None:
-    try:
-        head.verify(log, trusted)
-    except ValueError as error:
-        return f"its last commit fails: {error}"
-    before = store.commit_before(log, head.size - 1)
-    tree = before.tree() if before else Tree()
-    batch = next(store.batches(log, tree.size), None)
-    if (
-        batch is None
-        or decode_commit(batch.commit or b"") != head
-        or tree.extended(leaves_of(batch.lines)) != head.tree()
-    ):
-        return f"its last batch, up to entry {head.size - 1}, does not match its checkpoint"
-    return None
+    def opening_notices(self, log: str, store_id: str, breaks: list[Break]) -> list[Notice]:
+        """Return what the writer of `log` commits first. Discontinuities go into a new log, never a broken one."""
+        notices = []
+        if log not in self.identity.named:
+            others = [each for each in self.storage.logs() if each != log and each not in self.identity.named]
+            notices.append(Notice.of("store", id=store_id, adopts=others))
+        return notices + [Notice.of("discontinuity", **each._asdict()) for each in breaks]
 
+    def settle(self, store_id: str, breaks: list[Break]) -> list[str]:
+        """Save where the store is and which logs are closed. Call it once the opening notices are committed.
 
-def find_breaks(store: Store) -> list[Break]:
-    """Compare each open log's last batch with its signature, and the log with the state directory."""
-    # The state is read first: it only lags the store, also while other workers write.
-    remembered = store.state.remembered()
-    heads = {log: store.head(log) for log in store.logs()}
-    # The keys are read last: a worker that starts with us makes its key before its first commit.
-    trusted = store.state.trusted_keys()
-    expected = [log for log, kept in remembered.items() if kept.store == store.describe()]
-    key_lost = store.state.signer() is None
-    breaks = []
-    for log in sorted({*heads, *expected}):
-        kept = remembered.get(log)
-        if kept and kept.closed:
-            continue
-        head, note = heads.get(log), kept.checkpoint if kept else None
-        why = contradiction(store, log, note) if note else None
-        if head and key_lost:
-            why = why or f"its signing key, {store.state.key_file}, is missing"
-        elif head:
-            why = why or _bad_head(store, log, head, trusted)
-        if why:
-            breaks.append(Break(log, why, note, head.checkpoint if head else None))
-    return breaks
-
-
-def refusal(store: Store, log: str, why: str) -> IntegrityError:
-    return IntegrityError(
-        f"Cannot go on with log {log} in {store.describe()}: {why}. Put back the right store, key or state "
-        f"directory ({store.state.directory}); `nats-sink verify CONFIG` shows more. After a deliberate restore "
-        "or a lost key, run `nats-sink recover CONFIG --accept`."
-    )
-
-
-def require_unbroken(store: Store) -> None:
-    if breaks := find_breaks(store):
-        raise refusal(store, breaks[0].log, breaks[0].why)
-
-
-def require_sound_head(store: Store, log: str, head: Commit) -> None:
-    if why := _bad_head(store, log, head, store.state.trusted_keys()):
-        raise refusal(store, log, why)
-
-
-def writable(store: Store) -> tuple[Signer, list[str]]:
-    """The key, and the logs that may grow. A key is made only after the check, so never for a used log."""
-    require_unbroken(store)
-    closed = {log for log, kept in store.state.remembered().items() if kept.closed}
-    return store.state.ensure_signer(), [log for log in store.logs() if log not in closed]
-
-
-def discontinuities(breaks: list[Break]) -> list[Notice]:
-    """To be committed in a new log: going on in a broken one would contradict checkpoints already given out."""
-    return [Notice.of("discontinuity", **each._asdict()) for each in breaks]
-
-
-def close_logs(store: Store, breaks: list[Break]) -> list[str]:
-    """Call once the discontinuities are committed. Returns what to tell the operator."""
-    for each in breaks:
-        store.state.remember(SavedCheckpoint(each.log, store.describe(), each.found, closed=True))
-    return [f"Closed log {each.log} and recorded the discontinuity: {each.why}." for each in breaks]
+        Returns what to tell the operator.
+        """
+        locations, done = self.storage.locations(), []
+        for each in breaks:
+            self.state.save_checkpoint(SavedCheckpoint(each.log, store_id, locations, each.found, closed=True))
+            done.append(f"Closed log {each.log} and recorded the discontinuity: {each.why}.")
+        for log, saved in self.state.saved_checkpoints().items():
+            if log in self.identity.saved and (saved.store, saved.locations) != (store_id, locations):
+                self.state.save_checkpoint(replace(saved, store=store_id, locations=locations))
+        if self.identity.elsewhere:
+            before = self.identity.elsewhere[0].locations[0]
+            done.append(f"The store is now in {self.storage.describe()}, and no longer in {before}.")
+        return done

@@ -2,6 +2,7 @@
 
 import os
 from hashlib import sha256
+from typing import TYPE_CHECKING
 
 from nats_sinks.config.base import read_text
 from nats_sinks.config.model import Config
@@ -9,8 +10,11 @@ from nats_sinks.config.protection import decode_key
 from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.note import base64_text
 from nats_sinks.records.record import Notice
-from nats_sinks.store.contract import Store
+from nats_sinks.store.reader import Reader
 from nats_sinks.store.state import State
+
+if TYPE_CHECKING:
+    from nats_sinks.store.log import Log
 
 _FILE = "digest.key"
 
@@ -36,29 +40,30 @@ def digest_key_for_writing(config: Config) -> bytes | None:
     return _from_file(config)
 
 
-def _fingerprint(key: bytes) -> str:
+def fingerprint(key: bytes) -> str:
     return sha256(b"nats_sinks.digest_key.v1\n" + key).hexdigest()[:16]
 
 
-def is_stores_key(store: Store, key: bytes | None) -> bool | None:
-    """None if the store has never used a digest key."""
-    used = [notice.data.get("fingerprint") for _, notice in store.notices("digest_key")]
-    return (key is not None and used[-1] == _fingerprint(key)) if used else None
+def is_stores_key(reader: Reader, key: bytes | None) -> bool | None:
+    """Say whether the store uses this digest key. None if it has never used one."""
+    used = [notice.data.get("fingerprint") for _, notice in reader.notices("digest_key")]
+    return (key is not None and used[-1] == fingerprint(key)) if used else None
 
 
-def refuse_other_key(store: Store, key: bytes | None) -> None:
-    if is_stores_key(store, key) is False:
+def refuse_other_key(reader: Reader, state: State, key: bytes | None) -> None:
+    if is_stores_key(reader, key) is False:
         raise IntegrityError(
-            f"The digest key is not the one that {store.describe()} uses, so duplicates would not be recognized. "
-            f"Restore {store.state.directory / _FILE}, or set encryption.digest_key_b64. "
+            f"The digest key is not the one that {reader.storage.describe()} uses, so duplicates would not be "
+            f"recognized. Restore {state.directory / _FILE}, or set encryption.digest_key_b64. "
             "If it is lost, run `nats-sink recover CONFIG --accept`."
         )
 
 
-def require_digest_key(store: Store, key: bytes, *, accept: bool = False) -> bool:
+def require_digest_key(log: "Log", key: bytes, *, accept: bool = False) -> bool:
     """Enter a first or an accepted key in the log, and refuse any other. Returns whether one was replaced."""
+    reader = log.reader()
     if not accept:
-        refuse_other_key(store, key)
-    if not (known := is_stores_key(store, key)):
-        store.add_notices([Notice.of("digest_key", fingerprint=_fingerprint(key))])
+        refuse_other_key(reader, log.state, key)
+    if not (known := is_stores_key(reader, key)):
+        log.add_notices([Notice.of("digest_key", fingerprint=fingerprint(key))])
     return known is False

@@ -1,4 +1,4 @@
-"""The state directory: keys, and the last checkpoint of each log. It is what we trust instead of the store."""
+"""The state directory: keys, the last checkpoint of each log, and copies of holds. We trust it over the store."""
 
 import fcntl
 from collections.abc import Iterator
@@ -17,12 +17,25 @@ from nats_sinks.ledger.note import Checkpoint, Signer, Verifier
 _MAX_FILE_BYTES = 2**16  # Ours have a few hundred.
 
 
-class SavedCheckpoint(msgspec.Struct, tag_field="schema", tag="nats_sinks.state.v1", frozen=True):
+class SavedCheckpoint(msgspec.Struct, tag_field="schema", tag="nats_sinks.state.v2", frozen=True):
+    log: str
+    store: str | None
+    """The identity of the log's store. None until the store has one."""
+    locations: tuple[str, ...]
+    """Names of the place where the store was last written."""
+    checkpoint: str | None
+    closed: bool = False
+    """A discontinuity was accepted for this log, and nothing is added to it again."""
+
+
+class _SavedCheckpointV1(msgspec.Struct, tag_field="schema", tag="nats_sinks.state.v1"):
     log: str
     store: str
     checkpoint: str | None
     closed: bool = False
-    """A discontinuity was accepted for this log, and nothing is added to it again."""
+
+
+_decode_saved = msgspec.json.Decoder(SavedCheckpoint | _SavedCheckpointV1).decode
 
 
 class State:
@@ -83,26 +96,33 @@ class State:
                 raise
         return list({str(key): key for key in keys}.values())
 
-    def remembered(self) -> dict[str, SavedCheckpoint]:
-        """By log, for all stores that use this directory."""
+    def saved_checkpoints(self) -> dict[str, SavedCheckpoint]:
+        """Return the last known checkpoint of each log, for all stores that use this directory."""
         found = {}
         for path in sorted(self.directory.glob("logs/*.json")):
             try:
-                kept = msgspec.json.decode(_start_of(path), type=SavedCheckpoint)
-                if kept.checkpoint:
-                    Checkpoint.parse(kept.checkpoint)
+                saved = _decode_saved(_start_of(path))
+                if saved.checkpoint:
+                    Checkpoint.parse(saved.checkpoint)
             except NOT_JSON:
                 raise IntegrityError(f"{path} is damaged. Restore it, or delete it to forget that log.") from None
-            found[kept.log] = kept
+            if isinstance(saved, _SavedCheckpointV1):
+                saved = SavedCheckpoint(saved.log, None, (saved.store,), saved.checkpoint, saved.closed)
+            found[saved.log] = saved
         return found
 
-    def remember(self, kept: SavedCheckpoint) -> None:
-        make_directory(self.directory / "logs")
-        replace_file(self.directory / "logs" / f"{kept.log}.json", [encode(kept) + b"\n"])
+    def save_checkpoint(self, saved: SavedCheckpoint) -> None:
+        self.save_file(f"logs/{saved.log}.json", encode(saved) + b"\n")
+
+    def save_file(self, name: str, content: bytes) -> None:
+        path = self.directory / name
+        with self._locked():
+            make_directory(path.parent)
+            replace_file(path, [content])
 
     @contextmanager
     def _locked(self) -> Iterator[None]:
-        """Workers that start together must end up with one key."""
+        """Keep other workers out, so that those which start together end up with one key, and no file is torn."""
         make_directory(self.directory)
         with open(self.directory / "lock", "ab", opener=open_private) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)

@@ -1,66 +1,113 @@
-"""The verdicts that need a store's memory: redelivery, duplicate and collision."""
+"""The verdicts that need a store's memory: redelivery, duplicate and collision. No I/O."""
 
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from msgspec.structs import replace
-
-from nats_sinks.records.record import DeliveryId, Record, Ref, Tombstone, delivery_id
+from nats_sinks.records.batch import Batch, Derive
+from nats_sinks.records.record import DeliveryId, Record, Ref, Tombstone
 from nats_sinks.store.contract import Outcome
+from nats_sinks.store.destination import Verdict, rejections_of
+
+_STORED = Outcome(Verdict.STORED)
 
 
-class Claim(NamedTuple):
+class Earlier(NamedTuple):
+    """The record that a delivery already has; for one that was replayed, the replay."""
+
+    ref: Ref
+    outcome: Outcome
+
+
+class Holder(NamedTuple):
     """The stored record that holds an identity."""
 
     ref: Ref
     content: str | None
 
 
-def outcome_of(entry: Record | Tombstone, *, redelivered: bool = False) -> Outcome:
+class Known(NamedTuple):
+    """What the store holds that bears on a batch."""
+
+    deliveries: Mapping[DeliveryId, Earlier] = {}
+    holders: Mapping[str, Holder] = {}
+
+
+class Settled(NamedTuple):
+    fresh: Batch
+    """What to append."""
+    statuses: Counter[str]
+    """How appending it changes the store's counts."""
+    outcomes: dict[int, Outcome]
+    refs: list[Ref | None]
+
+
+def outcome_of(entry: Record | Tombstone) -> Outcome:
     if isinstance(entry, Tombstone):
-        return Outcome(entry.status, redelivered=redelivered)
-    return Outcome(entry.status, entry.reason, entry.detail, redelivered)
+        return Outcome(Verdict.ERASED)
+    return Outcome(Verdict(entry.status), entry.reason, entry.detail)
 
 
-def settle(
-    records: Sequence[Record],
-    earlier: Mapping[DeliveryId, Outcome],
-    claims: Mapping[str, Claim],
-    next_ref: Ref,
-    dead_letter_subject: str | None,
-) -> tuple[list[Record], dict[int, Outcome]]:
-    """Return the records to append at `next_ref`, and the outcomes that differ from what came in.
+def identities_of(batch: Batch) -> list[str]:
+    return [identity for claim in batch.claims if claim for identity in claim.identities]
 
-    `earlier` and `claims` are what the store holds for these records; for a replayed delivery, the replay.
-    A changed record is a copy, so a batch that was rolled back can be settled afresh.
-    """
-    earlier, claims = dict(earlier), dict(claims)
-    fresh: list[Record] = []
-    outcomes: dict[int, Outcome] = {}
-    for position, record in enumerate(records):
-        key = delivery_id(record)
-        if (before := earlier.get(key)) and not (record.replay_of and before.status == "quarantined"):
-            outcomes[position] = before._replace(redelivered=True)
+
+def settle(batch: Batch, known: Known, next_ref: Ref, derive: Derive, dead_letter_subject: str | None) -> Settled:
+    """Decide what to append at `next_ref`. The batch stays as it is, so it can be settled again after a rollback."""
+    outcomes = rejections_of(batch)
+    if _is_all_new(batch, known):
+        refs: list[Ref | None] = [Ref(next_ref.log, next_ref.index + position) for position in range(len(batch))]
+        return Settled(batch, Counter(stored=len(batch) - len(outcomes), quarantined=len(outcomes)), outcomes, refs)
+    deliveries, holders = dict(known.deliveries), dict(known.holders)
+    fresh: list[int] = []
+    changed: dict[int, Record] = {}
+    statuses: Counter[str] = Counter()
+    refs = []
+    for position, delivery in enumerate(batch.delivery_ids()):
+        earlier, is_replay = deliveries.get(delivery), batch.replays[position]
+        if earlier and not (is_replay and earlier.outcome.status == Verdict.QUARANTINED):
+            outcomes[position] = earlier.outcome._replace(redelivered=True)
+            refs.append(earlier.ref)
             continue
-        if record.identities and record.status == "stored":
-            if held := [claims[identity] for identity in record.identities if identity in claims]:
-                record = _second_of_its_identity(record, held, dead_letter_subject)
-                outcomes[position] = outcome_of(record)
+        ref, repeat = Ref(next_ref.log, next_ref.index + len(fresh)), None
+        if claim := batch.claims[position]:
+            if held := [holders[identity] for identity in claim.identities if identity in holders]:
+                repeat = _as_repeat(batch.record(position), held, dead_letter_subject)
+                outcomes[position] = outcome_of(repeat)
             else:
-                claim = Claim(Ref(next_ref.log, next_ref.index + len(fresh)), record.content)
-                claims.update(dict.fromkeys(record.identities, claim))
-        if record.replay_of and record.status == "quarantined":
-            continue  # Its first quarantine record stands.
-        earlier[key] = outcome_of(record)
-        fresh.append(record)
-    return fresh, outcomes
+                holders.update(dict.fromkeys(claim.identities, Holder(ref, claim.content)))
+        outcome = outcomes.get(position, _STORED)
+        if is_replay and outcome.status == Verdict.QUARANTINED:
+            refs.append(earlier.ref if earlier else None)  # Its first quarantine record stands.
+            continue
+        if repeat:
+            changed[len(fresh)] = repeat
+        deliveries[delivery] = Earlier(ref, outcome)
+        fresh.append(position)
+        refs.append(ref)
+        statuses[str(outcome.status)] += 1
+        if is_replay:
+            statuses["quarantined"] -= 1
+    to_append = batch.select(fresh)
+    for position, record in changed.items():
+        to_append.replace(position, record, derive)
+    return Settled(to_append, statuses, outcomes, refs)
 
 
-def _second_of_its_identity(record: Record, held: list[Claim], dead_letter_subject: str | None) -> Record:
-    for claim in held:
-        if claim.content != record.content:
-            detail = f"record {claim.ref} has the same identity and other content"
-            collision = replace(record, original=claim.ref)
-            collision.quarantine("collision", detail, dead_letter_subject)
-            return collision
-    return replace(record, status="duplicate", original=held[0].ref)
+def _is_all_new(batch: Batch, known: Known) -> bool:
+    if known.deliveries or known.holders or any(batch.replays):
+        return False
+    identities = identities_of(batch)
+    return len(set(batch.sequences)) == len(batch) and len(set(identities)) == len(identities)
+
+
+def _as_repeat(record: Record, held: list[Holder], dead_letter_subject: str | None) -> Record:
+    """Mark a record whose identity is taken as a duplicate or a collision."""
+    for holder in held:
+        if holder.content != record.content:
+            record.original = holder.ref
+            detail = f"record {holder.ref} has the same identity and other content"
+            record.quarantine("collision", detail, dead_letter_subject)
+            return record
+    record.status, record.original = "duplicate", held[0].ref
+    return record

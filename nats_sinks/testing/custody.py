@@ -18,7 +18,6 @@ from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.jetstream.messages import Headers, make_message
 from nats_sinks.jetstream.publisher import publish
 from nats_sinks.records.record import Record, Status
-from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.contract import Sink
 from nats_sinks.store.plugins import open_store
 from nats_sinks.testing.server import NatsServer
@@ -122,9 +121,8 @@ class Custody:
 
     def verify(self) -> Verification:
         self.wait()
-        artifacts = ArtifactFiles(self.config.artifacts.directory) if self.config.artifacts else None
         with open_store(self.config) as store:
-            return verify(store, artifacts=artifacts)
+            return verify(store)
 
 
 @contextmanager

@@ -23,6 +23,8 @@ class Appender:
         self._log = log
         self._descriptor: int | None = None
         self._buffer, self._staged = bytearray(), 0  # It never shrinks, so that each batch reuses its memory.
+        self.segment = last
+        """The one that is open."""
         if last:
             self._open(last.path)
 
@@ -57,7 +59,8 @@ class Appender:
         self.check_in_place()  # Else we could write over another's bytes, or roll into an empty mount point.
         if self._descriptor is None or self._is_full():
             self.close()
-            self._open(segment_at(self._options.directory, self._log, first).path, os.O_CREAT | os.O_EXCL)
+            self.segment = segment_at(self._options.directory, self._log, first)
+            self._open(self.segment.path, os.O_CREAT | os.O_EXCL)
         assert self._descriptor is not None
         try:
             write_all(self._descriptor, data, self._size)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from nats_sinks.records.record import Entry
-from nats_sinks.store.contract import Batch, CrossCheck
+from nats_sinks.store.storage import CrossCheck, RawBatch, Storage
 from nats_sinks_file import index
 from nats_sinks_file.index import BLOCK, RUN, RUN_BLOCKS, Index, Progress
 from nats_sinks_file.indexer import matches_log
@@ -18,8 +18,8 @@ _ADVICE = "`nats-sink recover CONFIG` rebuilds it"
 class IndexCheck(CrossCheck):
     """An index that is absent, unreadable or for other segments is no fault: nobody would use it."""
 
-    def __init__(self, directory: Path, log: str) -> None:
-        self._log = log
+    def __init__(self, storage: Storage, directory: Path, log: str) -> None:
+        self._storage, self._log = storage, log
         self._path = index.index_path(directory, log)
         self._run, self._expected = 0, index.empty_buckets()
         self._seen = Progress()
@@ -31,7 +31,10 @@ class IndexCheck(CrossCheck):
         if not matches_log(self._progress, LogFiles(directory, log)):
             self._progress = Progress()
 
-    def check(self, batch: Batch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
+    def batches(self) -> Iterator[RawBatch]:
+        return self._storage.batches(self._log)
+
+    def check(self, batch: RawBatch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
         if entries and at == 0 and batch.first_line == 1:
             name = segment_at(self._path.parent, self._log, entries[0].log_index).path.name
             if batch.source != name:
@@ -39,12 +42,12 @@ class IndexCheck(CrossCheck):
         # The index is saved at commits, so it covers a batch whole or not at all.
         if not entries or entries[-1].log_index >= self._progress.size:
             return
-        self._seen.note_latest(entries)
+        self._seen.note_latest_of(entries)
         for block, group in index.by_block(entries):
             if block // RUN_BLOCKS != self._run:
                 yield from self._compare_run()
                 self._run, self._expected = block // RUN_BLOCKS, index.empty_buckets()
-            index.post(self._expected, block, group)
+            index.post_entries(self._expected, block, group)
         if claims := index.claims_of(entries):
             yield from self._compare_claims(claims)
 

@@ -10,7 +10,7 @@ from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.tree import leaf_hashes
 from nats_sinks.records.record import Record, Tombstone, decode_entry, delivery_id
-from nats_sinks.store.contract import Erasure
+from nats_sinks.store.log import Erasure
 from nats_sinks_file import recovery
 from nats_sinks_file.indexer import Indexer, remove_index
 from nats_sinks_file.segments import COMMIT_PREFIX, LogFiles, entry_index, read_lines

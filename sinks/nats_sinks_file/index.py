@@ -3,35 +3,41 @@
 A block is 256 entries, and a run is 256 blocks. Each run has 64 buckets of postings, one SQLite row each.
 A posting is one 32-bit word: 24 bits of the value's hash, then its block. That costs a fifth of a B-tree
 row to write. Each row has a checksum, so a damaged or missing one widens a search and hides nothing.
+
+It also keeps the Merkle root of each block, with which a reader checks a block without reading its whole batch.
 """
 
 import sqlite3
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from itertools import groupby
-from operator import attrgetter
+from itertools import compress, groupby
 from pathlib import Path
 from zlib import crc32
 
 import msgspec
 
-from nats_sinks.records.packed import KEY_SEPARATOR, Packed, lookup_keys
-from nats_sinks.records.record import Delivered, Entry, Notice, Record
+from nats_sinks.ledger.tree import HASH_SIZE
+from nats_sinks.records.record import Entry, Notice, Record
+from nats_sinks.store.storage import Subtrees
 from nats_sinks_file.segments import LogFiles
 
-BLOCK = 256
+BLOCK_HEIGHT = 8
+BLOCK = 2**BLOCK_HEIGHT
 RUN_BLOCKS = 256
 RUN = BLOCK * RUN_BLOCKS
 BUCKETS = 64
 SEQUENCE_GROUP = 256
 """Deliveries are indexed by groups of sequences, which costs one posting a block instead of one a message."""
 
-VERSION = 1
+KEY_SEPARATOR = "\0"
+
+VERSION = 2
 SCHEMA = f"""
 CREATE TABLE progress (id INTEGER PRIMARY KEY, json BLOB NOT NULL, checksum INTEGER NOT NULL);
 CREATE TABLE postings (id INTEGER PRIMARY KEY, words BLOB NOT NULL, checksum INTEGER NOT NULL);
 CREATE TABLE claims (identity TEXT PRIMARY KEY, entry INTEGER NOT NULL, content TEXT) WITHOUT ROWID;
+CREATE TABLE subtrees (stop INTEGER PRIMARY KEY, start INTEGER NOT NULL, roots BLOB NOT NULL);
 PRAGMA user_version = {VERSION};
 """
 
@@ -47,16 +53,25 @@ class Progress(msgspec.Struct):
     statuses: dict[str, int] = {}
     latest: dict[str, tuple[int, int]] = {}
     """By stream, the JetStream time and sequence of the newest message."""
+    segments: list[int] = []
+    """The first entry of each, which shows that one is gone without opening the others."""
 
     def count(self, statuses: Mapping[str, int]) -> None:
         for status, change in statuses.items():
             self.statuses[status] = self.statuses.get(status, 0) + change
 
-    def note_latest(self, entries: Iterable[Entry | Packed]) -> None:
-        messages = [entry for entry in entries if not isinstance(entry, Notice)]
-        for stream, group in groupby(messages, attrgetter("stream")):
-            newest = max(map(attrgetter("jetstream_at_ns", "stream_sequence"), group))
+    def note_latest(self, streams: list[str], times: list[int], sequences: list[int]) -> None:
+        for stream in set(streams):
+            newest = max(compress(zip(times, sequences, strict=True), map(stream.__eq__, streams)))
             self.latest[stream] = max(newest, self.latest.get(stream, newest))
+
+    def note_latest_of(self, entries: Iterable[Entry]) -> None:
+        messages = [entry for entry in entries if not isinstance(entry, Notice)]
+        self.note_latest(
+            [each.stream for each in messages],
+            [each.jetstream_at_ns for each in messages],
+            [each.stream_sequence for each in messages],
+        )
 
 
 def index_path(directory: Path, log: str) -> Path:
@@ -81,6 +96,15 @@ def _hash(key: str) -> int:
     return crc32(key.partition(KEY_SEPARATOR)[0].encode())
 
 
+def lookup_keys(record: Record) -> str:
+    """Return every value that the record can be found by, in one string."""
+    keys = [record.subject, record.message_id or "", *record.lineage.values()]
+    if record.links or record.reason or record.replay_of:
+        keys += [value for values in (record.links or {}).values() for value in values]
+        keys += [value for _, value in record.marks()]
+    return KEY_SEPARATOR.join(keys)
+
+
 def _keys_of(entry: Entry) -> str:
     if type(entry) is Record:
         return lookup_keys(entry)
@@ -101,20 +125,18 @@ def empty_buckets() -> Buckets:
     return [array("I") for _ in range(BUCKETS)]
 
 
-def post(buckets: Buckets, block: int, entries: Iterable[Entry]) -> None:
+def post_entries(buckets: Buckets, block: int, entries: Iterable[Entry]) -> None:
     entries = list(entries)
     # A tombstone must add no posting that its record lacked: an index from before the erasure would fail `verify`.
     keys = list(filter(None, map(_keys_of, entries)))
-    _post(buckets, block, keys, [entry for entry in entries if not isinstance(entry, Notice)])
+    post(
+        buckets, block, keys, [(each.stream, each.stream_sequence) for each in entries if not isinstance(each, Notice)]
+    )
 
 
-def post_packed(buckets: Buckets, block: int, batch: Sequence[Packed]) -> None:
-    _post(buckets, block, [each.lookup_keys for each in batch], batch)
-
-
-def _post(buckets: Buckets, block: int, keys: list[str], messages: Sequence[Delivered]) -> None:
-    """Values go in without their field: the reader checks that on the record."""
-    groups = {(each.stream, each.stream_sequence // SEQUENCE_GROUP) for each in messages}
+def post(buckets: Buckets, block: int, keys: list[str], messages: Iterable[tuple[str, int]]) -> None:
+    """Add a block's keys, and its messages by stream and sequence. The reader checks a key's field on the record."""
+    groups = {(stream, sequence // SEQUENCE_GROUP) for stream, sequence in messages}
     joined = KEY_SEPARATOR.join([*keys, *(delivery_key(*group) for group in groups)]).encode()
     place = block % RUN_BLOCKS
     for digest in map(crc32, set(joined.split(KEY_SEPARATOR.encode()))):
@@ -134,7 +156,7 @@ def postings_of(files: LogFiles, blocks: Iterable[int]) -> Buckets:
     """From the segments as they are now."""
     buckets = empty_buckets()
     for block in blocks:
-        post(buckets, block, files.entries(block * BLOCK, (block + 1) * BLOCK))
+        post_entries(buckets, block, files.entries(block * BLOCK, (block + 1) * BLOCK))
     return buckets
 
 
@@ -179,6 +201,14 @@ class Index:
             places = range(RUN_BLOCKS) if words is None else _places(words, digest)
             blocks = (run * RUN_BLOCKS + place for place in places)
             yield from (block for block in blocks if start < (block + 1) * BLOCK and block * BLOCK < stop)
+
+    @garbled_text()
+    def subtrees(self, index: int) -> Subtrees | None:
+        query = "SELECT start, stop, CAST(roots AS BLOB) FROM subtrees WHERE stop > ? ORDER BY stop LIMIT 1"
+        match self._db.execute(query, (index,)).fetchone():
+            case (int(start), int(stop), bytes(roots)) if 0 <= start <= index:
+                return Subtrees(start, stop, [roots[at : at + HASH_SIZE] for at in range(0, len(roots), HASH_SIZE)])
+        return None
 
     @garbled_text()
     def claims(self, identities: Sequence[str]) -> list[tuple[str, int, str | None]]:

@@ -15,10 +15,14 @@ from msgspec.structs import replace
 from nats_sinks.common.durable import open_private
 from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit, decode_commit
-from nats_sinks.records.packed import Packed
-from nats_sinks.records.record import Entry, Record, count_statuses, decode_entry
+from nats_sinks.ledger.tree import Tree
+from nats_sinks.records.record import Entry, Notice, Record, count_statuses, decode_entry
+from nats_sinks.store.chain import Signed
+from nats_sinks.store.checks import hash_lines
+from nats_sinks.store.storage import in_parts
+from nats_sinks.store.verdicts import Settled
 from nats_sinks_file import index
-from nats_sinks_file.index import BLOCK, BUCKETS, RUN, RUN_BLOCKS, Index, Progress
+from nats_sinks_file.index import BLOCK, BLOCK_HEIGHT, BUCKETS, RUN, RUN_BLOCKS, Index, Progress
 from nats_sinks_file.segments import LogFiles
 
 # A save rewrites up to a megabyte, so it waits for one of these. Until then readers scan what is unsaved.
@@ -96,19 +100,32 @@ class Indexer(Index):
 
     def _catch_up(self, files: LogFiles) -> None:
         claims: list[tuple[str, int, str | None]] = []
+        tree = commit.tree() if (commit := files.commit_before(self.done.size)) else Tree()
         for batch in files.batches(self.done.size):
             if (commit := decode_commit(batch.commit or b"")) and commit.size > (start := self.done.size):
-                for _, lines in batch.parts():
+                for _, lines in in_parts(batch.lines):
                     decoded = filter(None, map(decode_entry, lines))
                     # In a damaged log a line can claim any index. `verify` reports those.
                     entries = [entry for entry in decoded if start <= entry.log_index < commit.size]
-                    self._post(entries, commit, 0)
+                    self._post_entries(entries)
                     claims += index.claims_of(entries)
+                completes_block = start // BLOCK < commit.size // BLOCK
+                roots = tree.grow(hash_lines(batch.lines).leaves, BLOCK_HEIGHT)[1] if completes_block else []
+                self._advance(commit, roots, 0)
+                tree = commit.tree()
             if len(claims) >= _CLAIMS_AT_ONCE:
                 self._add_claims(claims)
                 claims = []
         self._add_claims(claims)
+        self._note_segments(files)
         self.save(now=True)
+
+    def _note_segments(self, files: LogFiles) -> None:
+        """Vouch for the segments' names only while none is absent, so that readers go on finding a hole."""
+        firsts = [segment.first for segment in files.segments]
+        if firsts != self.done.segments and not any(files.holes(self.done.segments)):
+            self._begin()
+            self.done.segments = firsts
 
     def words(self, run: int, bucket: int) -> bytes | None:
         if run == self._run:
@@ -121,30 +138,36 @@ class Indexer(Index):
             raise sqlite3.DatabaseError("some of its postings are damaged")
         return words
 
-    def add(self, entries: Sequence[Entry], commit: Commit, size_in_bytes: int) -> None:
-        self._post(entries, commit, size_in_bytes)
-        self._add_claims(index.claims_of(entries))
+    def add_notices(self, notices: Sequence[Notice], signed: Signed, size_in_bytes: int) -> None:
+        self._post_entries(notices)
+        self._advance(signed.commit, signed.roots, size_in_bytes)
 
-    def _post(self, entries: Sequence[Entry], commit: Commit, size_in_bytes: int) -> None:
+    def _post_entries(self, entries: Sequence[Entry]) -> None:
         self._begin()
         for block, group in index.by_block(entries):
-            index.post(self._buckets_for(block), block, group)
-        self.done.note_latest(entries)
+            index.post_entries(self._buckets_for(block), block, group)
+        self.done.note_latest_of(entries)
         self.done.count(count_statuses(entries))
-        self._advance(commit, size_in_bytes)
 
-    def add_packed(self, batch: Sequence[Packed], commit: Commit, size_in_bytes: int) -> None:
-        """For a batch of one stream, in order of time, whose verdicts all stand."""
+    def add_records(self, settled: Settled, signed: Signed, size_in_bytes: int) -> None:
+        batch, commit = settled.fresh, signed.commit
         self._begin()
         for block in range(commit.first // BLOCK, (commit.size - 1) // BLOCK + 1):
             start = block * BLOCK - commit.first
-            index.post_packed(self._buckets_for(block), block, batch[max(0, start) : start + BLOCK])
-        self.done.note_latest(batch[-1:])
-        rejected = len([each for each in batch if each.rejection])
-        self.done.count({"stored": len(batch) - rejected, "quarantined": rejected})
-        holders = [(entry, *each.claim) for entry, each in enumerate(batch, commit.first) if each.claim]
-        self._add_claims([(identity, entry, content) for entry, held, content in holders for identity in held])
-        self._advance(commit, size_in_bytes)
+            part = slice(max(0, start), start + BLOCK)
+            messages = zip(batch.streams[part], batch.sequences[part], strict=True)
+            index.post(self._buckets_for(block), block, batch.derived[part], messages)
+        self.done.note_latest(batch.streams, batch.jetstream_times, batch.sequences)
+        self.done.count(settled.statuses)
+        holders = [(entry, claim) for entry, claim in enumerate(batch.claims, commit.first) if claim]
+        self._add_claims(
+            [(identity, entry, claim.content) for entry, claim in holders for identity in claim.identities]
+        )
+        self._advance(commit, signed.roots, size_in_bytes)
+
+    def add_segment(self, first: int, previous: int | None) -> None:
+        if self.done.segments and self.done.segments[-1] == previous:
+            self.done.segments.append(first)
 
     def _add_claims(self, claims: list[tuple[str, int, str | None]]) -> None:
         # One statement, in which SQLite works while admission has the interpreter.
@@ -163,7 +186,11 @@ class Indexer(Index):
             self._run, self._buckets = self._run + 1, index.empty_buckets()
         return self._buckets
 
-    def _advance(self, commit: Commit, size_in_bytes: int) -> None:
+    def _advance(self, commit: Commit, roots: list[bytes], size_in_bytes: int) -> None:
+        self._begin()
+        if roots:
+            row = commit.size, self.done.size, b"".join(roots)
+            self._db.execute("INSERT OR REPLACE INTO subtrees VALUES (?, ?, ?)", row)
         self.done.size, self.done.root = commit.size, commit.tree().root()
         self._unsaved_bytes += size_in_bytes
 
@@ -171,10 +198,9 @@ class Indexer(Index):
         """Index anew the blocks of records that were erased: even a short hash could confirm a guess."""
         self.save(now=True)
         self._begin()
-        claims = [claim[:2] for claim in index.claims_of(records)]
-        self.done.claims -= self._db.executemany(
-            "DELETE FROM claims WHERE identity = ? AND entry = ?", claims
-        ).rowcount * bool(claims)
+        for identity, entry, _ in index.claims_of(records):
+            deleted = self._db.execute("DELETE FROM claims WHERE identity = ? AND entry = ?", (identity, entry))
+            self.done.claims -= deleted.rowcount
         self.done.count({status: -count for status, count in count_statuses(records).items()})
         self.done.count({"erased": sum(record.replay_of is None for record in records)})
         active = self._run

@@ -6,16 +6,18 @@ Every entry line carries its index, so an entry is found by bisection and no off
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import partial
 from io import BytesIO
+from itertools import pairwise
 from pathlib import Path
 from typing import BinaryIO, NamedTuple
 
+from nats_sinks.common.ranges import Range
 from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.records.record import Entry, decode_entry
 from nats_sinks.store.chain import LOG_ID_PATTERN
-from nats_sinks.store.contract import Batch
+from nats_sinks.store.storage import RawBatch
 
 COMMIT_PREFIX = b'{"schema":"nats_sinks.commit.'
 MAX_LINE_BYTES = 2**28
@@ -141,6 +143,18 @@ class LogFiles:
     def entries(self, start: int, stop: int) -> Iterator[Entry]:
         return filter(None, map(decode_entry, self.lines(start, stop)))
 
+    def holes(self, known_firsts: Collection[int]) -> Iterator[Range]:
+        """Yield the entries that no segment holds. Each segment is opened only if the names are not the known ones."""
+        if self.segments and self.segments[0].first:
+            yield 0, self.segments[0].first - 1
+        successors = dict(pairwise(known_firsts))
+        for segment, following in pairwise(self.segments):
+            if successors.get(segment.first) != following.first:
+                with segment.path.open("rb") as file:
+                    last, _ = next(commits_backwards(file, _size(file)), (None, 0))
+                if (size := last.size if last else segment.first) < following.first:
+                    yield size, following.first - 1
+
     def commit_before(self, index: int | None = None) -> Commit | None:
         """The last sound commit line before the entry `index`, or of all."""
         for segment in reversed(self.segments if index is None else self.segments[: self._position(index) + 1]):
@@ -151,7 +165,7 @@ class LogFiles:
                         return commit
         return None
 
-    def batches(self, start: int = 0) -> Iterator[Batch]:
+    def batches(self, start: int = 0) -> Iterator[RawBatch]:
         for segment in self.segments[self._position(start) :]:
             with segment.path.open("rb", _READ_BYTES) as file:
                 offset = _seek_entry(file, start) if start > segment.first else 0
@@ -173,7 +187,7 @@ class LogFiles:
                     yield from (line for line in lines if not line.startswith(COMMIT_PREFIX))
 
 
-def _batches_in(file: BinaryIO, name: str, number: int | None) -> Iterator[Batch]:
+def _batches_in(file: BinaryIO, name: str, number: int | None) -> Iterator[RawBatch]:
     lines: list[bytes] = []
     size = 0
     while line := file.readline(_READ_BYTES):
@@ -185,8 +199,9 @@ def _batches_in(file: BinaryIO, name: str, number: int | None) -> Iterator[Batch
             lines.append(line[:-1])
             size += len(line) + 64
         if is_commit or size > _MAX_BATCH_BYTES:
-            yield Batch(lines, line[:-1] if is_commit else None, name, number)
-            number = number and number + len(lines) + is_commit
+            yield RawBatch(lines, line[:-1] if is_commit else None, name, number)
+            if number:
+                number += len(lines) + 1 if is_commit else len(lines)
             lines, size = [], 0
     if lines:
-        yield Batch(lines, None, name, number)
+        yield RawBatch(lines, None, name, number)

@@ -1,44 +1,96 @@
 """For `verify`: every column must be what its signed line says."""
 
-from collections import Counter
+from collections import Counter, namedtuple
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from operator import attrgetter
+from typing import Any
 
 from nats_sinks.ledger.commit import decode_commit
-from nats_sinks.records.record import Entry, Notice, Record
-from nats_sinks.store.contract import Batch, CrossCheck
-from nats_sinks_sql.reader import RowBatch
-from nats_sinks_sql.rows import commit_row, event_row, key_rows
-from nats_sinks_sql.schema import Row, Schema, Table
+from nats_sinks.records.record import Entry, Notice, Record, Tombstone
+from nats_sinks.store.storage import CrossCheck, RawBatch, Span
+from nats_sinks_sql.rows import CommitRow, KeyRow, commit_row, derive, line_of, record_rows, tombstone_row
+from nats_sinks_sql.schema import SUBTREE_FIELD, Row, Table
+from nats_sinks_sql.storage import SqlStorage, take_before
+
+_BY_INDEX = attrgetter("log_index")
+
+
+@dataclass(kw_only=True)
+class _RowBatch(RawBatch):
+    """With the rows that it was read from."""
+
+    commit_row: CommitRow
+    event_rows: list[Any] = field(default_factory=list)
+    key_rows: list[KeyRow] = field(default_factory=list)
+
+    def place(self, position: int) -> str:
+        log = self.commit_row.log
+        if position < len(self.event_rows):
+            return f"{self.source} row LOG_ID {log}, LOG_INDEX {self.event_rows[position].log_index}"
+        return f"{self.source}_COMMITS row LOG_ID {log}, FIRST_INDEX {self.commit_row.first_index}"
 
 
 class ColumnCheck(CrossCheck):
-    def __init__(self, schema: Schema, log: str) -> None:
-        self._schema, self._log = schema, log
+    def __init__(self, storage: SqlStorage, log: str) -> None:
+        self._storage, self._schema, self._log = storage, storage.dialect.schema, log
+        names = [column.name.lower() for column in self._schema.events.columns]
+        self._event_row: Any = namedtuple("EventRow", names)  # type: ignore[misc]
         self._entries: list[Entry] = []
 
-    def check(self, batch: Batch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
+    def batches(self) -> Iterator[RawBatch]:
+        for group, span in self._storage.commit_groups(self._log):
+            # Keys first, and those of erased rows again, so that an erasure in between looks like no fault.
+            keys = self._keys(span)
+            events = list(map(self._event_row._make, self._storage.select(self._storage.sql.events_in, *span)))
+            if keys and (erased := {event.log_index for event in events if event.status == "erased"}):
+                again = [key for key in self._keys(span) if key.log_index in erased]
+                keys = sorted([key for key in keys if key.log_index not in erased] + again, key=_BY_INDEX)
+            for row in group:
+                its_events = take_before(events, row.tree_size, key=_BY_INDEX)
+                lines = [
+                    line_of(offset=event.payload_offset, payload=event.payload_json, record=event.record_json)
+                    for event in its_events
+                ]
+                if row.notice is not None:
+                    lines.append(row.notice)
+                its_keys = take_before(keys, row.tree_size, key=_BY_INDEX)
+                source = self._schema.events.name
+                yield _RowBatch(lines, row.commit, source, commit_row=row, event_rows=its_events, key_rows=its_keys)
+
+    def _keys(self, span: Span) -> list[KeyRow]:
+        """Read the keys table, less the subtrees' roots: a wrong one only slows a lookup."""
+        rows = map(KeyRow._make, self._storage.select(self._storage.sql.keys_in, *span))
+        return [row for row in rows if row.field_name != SUBTREE_FIELD or row.claimed_identity is not None]
+
+    def check(self, batch: RawBatch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
         self._entries[at:] = entries
         entries = self._entries
-        if not isinstance(batch, RowBatch) or len(entries) != len(batch.lines):
+        commit = decode_commit(batch.commit or b"")
+        if not isinstance(batch, _RowBatch) or len(entries) != len(batch.lines) or commit is None:
             return
-        if (commit := decode_commit(batch.commit or b"")) is None:
-            return
+        expected = commit_row(self._log, commit, batch.lines, entries[-1] if isinstance(entries[-1], Notice) else None)
         # BATCH_BYTES only sizes fetches, and erasure makes it too large.
-        expected = commit_row(self._log, commit, batch.lines, entries[-1])
-        found = (*batch.commit_row[:3], expected[3], *batch.commit_row[4:])
+        found = batch.commit_row._replace(batch_bytes=expected.batch_bytes)
         yield from _differences(self._schema.commits, expected, found, batch.place(len(batch.lines)))
+        keys: Counter[Row] = Counter()
         for position, (entry, line, row) in enumerate(zip(entries, batch.lines, batch.event_rows, strict=False)):
-            expected = () if isinstance(entry, Notice) else event_row(self._log, entry, line)
-            yield from _differences(self._schema.events, expected, tuple(row), batch.place(position))
-        keys = Counter(row for entry in entries if isinstance(entry, Record) for row in key_rows(self._log, entry))
-        keys.subtract(map(tuple, batch.key_rows))
-        for index in sorted({int(str(row[1])) for row, count in keys.items() if count}):
+            event, its_keys = self._rows_of(entry, line)
+            keys.update(its_keys)
+            yield from _differences(self._schema.events, event, row, batch.place(position))
+        keys.subtract(batch.key_rows)
+        for index in sorted({KeyRow._make(row).log_index for row, count in keys.items() if count}):
             yield f"{self._schema.keys.name} rows LOG_INDEX {index} differ from the signed record"
+
+    def _rows_of(self, entry: Entry, line: bytes) -> tuple[Row, list[Row]]:
+        if isinstance(entry, Record):
+            [event], keys = record_rows(self._log, entry.log_index, entry.stored_at_ns, [derive(entry, line)], [line])
+            return event, keys
+        return tombstone_row(self._log, entry, line) if isinstance(entry, Tombstone) else (), []
 
 
 def _differences(table: Table, expected: Row, found: Row, place: str) -> Iterator[str]:
     if expected != found:
-        names = [
-            column.name for column, *both in zip(table.columns, expected, found, strict=False) if both[0] != both[1]
-        ]
+        columns = zip(table.columns, expected, found, strict=False)
+        names = [column.name for column, ours, theirs in columns if ours != theirs]
         yield f"{place}: {', '.join(names) or 'the row'} differs from the signed line"

@@ -4,8 +4,10 @@ from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks_sql.dialect import Dialect, Session, Shape
 from nats_sinks_sql.schema import Column, Table
 
-FORMAT = "nats_sinks.sql.v1"
+FORMAT = "nats_sinks.sql.v2"
 """The version of the layout. It is a row of the logs table."""
+KNOWN_FORMATS = ("nats_sinks.sql.v1", FORMAT)
+"""These have the same tables. The second adds kinds of rows, which a writer of the first must not meet."""
 
 
 def create_statements(dialect: Dialect) -> list[str]:

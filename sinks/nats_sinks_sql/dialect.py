@@ -56,6 +56,14 @@ class Session(ABC):
         """Lock a row of the logs table until this session ends, however it ends."""
 
     @abstractmethod
+    def fence(self) -> None:
+        """Let no other fenced transaction commit between now and the end of this session's next one."""
+
+    @abstractmethod
+    def locations(self) -> tuple[str, ...]:
+        """Name the events table by its address with its true schema, and then as the database knows itself."""
+
+    @abstractmethod
     def traces_of_erasure(self) -> list[str]:
         """Clear the optimizer's statistics of erased values. Call it on a writing session, after the erasure commits.
 
@@ -104,6 +112,6 @@ class Dialect(ABC):
         advice = "Check the network, its load and its locks, or raise sink.timeout_seconds"
         return StoreUnavailable(f"{self.describe()} did not answer within {seconds:g} s. {advice}.")
 
-    def selected(self, column: Column, alias: str = "") -> str:
-        """The expression that reads a column back."""
-        return alias + column.name
+    def selected(self, column: Column) -> str:
+        """Return the expression that reads a column back."""
+        return column.name

@@ -20,7 +20,7 @@ from nats_sinks.config.base import ConfigPath
 from nats_sinks.errors import CustodyError, StoreUnavailable, missing_extra
 from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused, Session, Shape
 from nats_sinks_sql.options import SqlOptions
-from nats_sinks_sql.schema import Column, Index, Row, Table, bare_name
+from nats_sinks_sql.schema import FENCE, Column, Index, Row, Table, bare_name
 from nats_sinks_sql.store import SqlStore
 
 try:
@@ -49,6 +49,7 @@ _SAMPLED_COLUMNS = (
     f"SELECT COLUMN_NAME FROM ALL_TAB_COL_STATISTICS WHERE OWNER = {_OWNER} AND TABLE_NAME = ? "
     "AND LOW_VALUE IS NOT NULL"
 )
+_PLACE = f"SELECT {_OWNER}, SYS_CONTEXT('USERENV', 'DB_UNIQUE_NAME'), SYS_CONTEXT('USERENV', 'CON_NAME') FROM DUAL"
 _CHARACTER_SET = "SELECT VALUE FROM NLS_DATABASE_PARAMETERS WHERE PARAMETER = 'NLS_CHARACTERSET'"
 
 
@@ -321,6 +322,19 @@ class OracleSession(Session):
             table = self._dialect.schema.logs.name
             cursor.execute(f"SELECT LOG_ID FROM {table} WHERE LOG_ID = :1 FOR UPDATE SKIP LOCKED", [name])
             return bool(cursor.fetchall())
+
+    def fence(self) -> None:
+        """The lease is another connection's, and can end unnoticed. This lock is the transaction's own."""
+        with self._call() as cursor:
+            cursor.execute(f"SELECT LOG_ID FROM {self._dialect.schema.logs.name} WHERE LOG_ID = :1 FOR UPDATE", [FENCE])
+            cursor.fetchall()
+
+    def locations(self) -> tuple[str, ...]:
+        schema = self._dialect.schema
+        [(owner, database, container)] = self.select(_PLACE, schema.owner)
+        table = f"table {owner}.{bare_name(schema.events)}"
+        by_address = f"{self._dialect.describe()}, {table}"
+        return (by_address, f"Oracle database {database}/{container}, {table}") if database else (by_address,)
 
     def traces_of_erasure(self) -> list[str]:
         """Clears nothing: a table without statistics changes plans, which is for its DBA to decide."""

@@ -16,7 +16,7 @@ from nats_sinks.config.base import REDACTED, encode_login
 from nats_sinks.errors import CustodyError, StoreUnavailable, missing_extra
 from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused, Session, Shape
 from nats_sinks_sql.options import SqlOptions
-from nats_sinks_sql.schema import Column, Index, Row, Table
+from nats_sinks_sql.schema import Column, Index, Row, Table, bare_name
 from nats_sinks_sql.store import SqlStore
 
 try:
@@ -40,6 +40,10 @@ _INDEXES = """
 SELECT i.indisunique, pg_get_expr(i.indpred, i.indrelid),
   ARRAY(SELECT upper(attname) FROM pg_attribute WHERE attrelid = i.indrelid AND attnum = ANY(i.indkey))
 FROM pg_index i WHERE i.indrelid = to_regclass(?) AND i.indisvalid"""
+_PLACE = """
+SELECT coalesce((SELECT n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
+    WHERE c.oid = to_regclass(?)), current_schema()),
+  current_database(), has_function_privilege('pg_control_system()', 'EXECUTE')"""
 # An index that a DBA added on an expression has sample values of its own.
 _TABLE_FACTS = """
 SELECT n.nspname, c.relname, pg_get_userbyid(c.relowner), pg_has_role(c.relowner, 'USAGE'), pg_relation_size(c.oid),
@@ -163,8 +167,8 @@ class PostgresDialect(Dialect):
             return []
         return [_stop_sampling(table, [column.name for column in table.erasable], separator="\n  ")]
 
-    def selected(self, column: Column, alias: str = "") -> str:
-        name = alias + column.name
+    def selected(self, column: Column) -> str:
+        name = column.name
         return f"convert_to(CAST({name} AS text), 'UTF8')" if column.kind in ("json", "line") else name
 
 
@@ -263,6 +267,19 @@ class PostgresSession(Session):
         # A row lock would need an open transaction, and that would hold up vacuum.
         sql = "SELECT pg_try_advisory_lock(hashtextextended(?, CAST(CAST(to_regclass(?) AS oid) AS bigint)))"
         return bool(self.select(sql, name, self._dialect.schema.logs.name)[0][0])
+
+    def fence(self) -> None:
+        """The maintenance lease does that already, since it ends only with this very session."""
+
+    def locations(self) -> tuple[str, ...]:
+        events = self._dialect.schema.events
+        [(schema, database, may_ask)] = self.select(_PLACE, events.name)
+        table = f"table {(self._dialect.schema.owner or schema or '').lower()}.{bare_name(events).lower()}"
+        by_address = f"{self._dialect.describe()}, {table}"
+        if not may_ask:
+            return (by_address,)
+        [(cluster, port)] = self.select("SELECT system_identifier, current_setting('port') FROM pg_control_system()")
+        return by_address, f"PostgreSQL cluster {cluster}:{port}/{database}, {table}"
 
     def traces_of_erasure(self) -> list[str]:
         traces = []

@@ -8,6 +8,7 @@ Kind = Literal["integer", "text", "json", "line"]
 Row = tuple[object, ...]
 
 TEXT_BYTES = 512
+SUBTREE_HEIGHT = 6
 
 
 class Column(NamedTuple):
@@ -37,6 +38,10 @@ LOOKUP_FIELDS = ("subject", "message_id", *ID_FIELDS)
 
 MAINTENANCE = "maintenance"
 """The row of the logs table that maintenance commands lock."""
+FENCE = "fence"
+"""The row of the logs table that a transaction locks if it erases, or enters a hold."""
+SUBTREE_FIELD = "subtree root"
+"""The FIELD_NAME of rows in the keys table that hold Merkle roots. No lineage field has a space."""
 
 _LOG_ID = Column("LOG_ID", "text", required=True, size=32)
 _LOG_INDEX = Column("LOG_INDEX", "integer", required=True)

@@ -4,11 +4,11 @@ Only checked table names and our own column names are put into the text. Values 
 """
 
 from nats_sinks_sql.dialect import Dialect
-from nats_sinks_sql.schema import KEPT_BY_ERASURE, Table
+from nats_sinks_sql.schema import KEPT_BY_ERASURE, SUBTREE_FIELD, Table
 
 IN_LIST = 250
 """Oracle takes 1,000 items. Lists are padded to this length, so that each statement has one text."""
-PAGE = 64
+PAGE = 128
 COMMITS_PAGE = 512
 
 _IN = ", ".join("?" * IN_LIST)
@@ -27,36 +27,54 @@ class Statements:
     def __init__(self, dialect: Dialect) -> None:
         events, keys, commits, logs = (table.name for table in dialect.schema)
 
-        def columns(table: Table, first: int = 0, alias: str = "") -> str:
-            return ", ".join(dialect.selected(column, alias) for column in table.columns[first:])
+        def columns(table: Table, *names: str) -> str:
+            chosen = [column for column in table.columns if column.name in names or not names]
+            return ", ".join(map(dialect.selected, chosen))
 
-        payload = dialect.selected(dialect.schema.events.columns[-2], "e.")
-        record = dialect.selected(dialect.schema.events.columns[-1], "e.")
-        notice, commit = (dialect.selected(column, "c.") for column in dialect.schema.commits.columns[-2:])
-        found = f"SELECT e.STORED_AT_EPOCH_NS, e.LOG_ID, e.LOG_INDEX, e.PAYLOAD_OFFSET, {payload}, {record}"
-        self._find = f"{found} FROM {events} e WHERE e.{{}} = ? AND {_after('e')}"
+        line_columns = columns(dialect.schema.events, "LOG_INDEX", "PAYLOAD_OFFSET", "PAYLOAD_JSON", "RECORD_JSON")
+        commit = columns(dialect.schema.commits, "COMMIT_JSON")
+        heads = (
+            f"(SELECT c.LOG_ID, c.TREE_SIZE FROM {logs} l JOIN {commits} c ON c.LOG_ID = l.LOG_ID "
+            f"AND c.FIRST_INDEX = (SELECT MAX(x.FIRST_INDEX) FROM {commits} x WHERE x.LOG_ID = l.LOG_ID)) h"
+        )
+        self._find = (
+            f"SELECT e.STORED_AT_EPOCH_NS, e.LOG_ID, e.LOG_INDEX FROM {events} e WHERE e.{{}} = ? AND {_after('e')}"
+        )
         self.find_by_key = (
-            f"{found} FROM {keys} k JOIN {events} e ON e.LOG_ID = k.LOG_ID AND e.LOG_INDEX = k.LOG_INDEX "
+            f"SELECT k.STORED_AT_EPOCH_NS, k.LOG_ID, k.LOG_INDEX FROM {keys} k "
             f"WHERE k.FIELD_VALUE = ? AND k.FIELD_NAME = ? AND {_after('k')}"
         )
         self.notices = (
-            f"SELECT c.STORED_AT_EPOCH_NS, c.LOG_ID, c.FIRST_INDEX, {notice} FROM {commits} c "
+            f"SELECT c.STORED_AT_EPOCH_NS, c.LOG_ID, c.FIRST_INDEX FROM {commits} c "
             f"WHERE c.NOTICE_KIND = ? AND {_after('c', 'FIRST_INDEX')}"
         )
+        self.count_holds = f"SELECT COUNT(*) FROM {commits} WHERE NOTICE_KIND = 'hold'"
+        self.subtree_roots = (
+            f"SELECT CONTENT_DIGEST FROM {keys} WHERE FIELD_VALUE = ? AND FIELD_NAME = '{SUBTREE_FIELD}' "
+            "ORDER BY LOG_INDEX"
+        )
+        self.batch_of = (
+            f"SELECT FIRST_INDEX, TREE_SIZE FROM {commits} WHERE LOG_ID = ? AND FIRST_INDEX <= ? "
+            "ORDER BY FIRST_INDEX DESC FETCH FIRST 1 ROWS ONLY"
+        )
+        self.last_row = f"SELECT MAX(LOG_INDEX) FROM {events} WHERE LOG_ID = ?"
         self.record_time = f"SELECT STORED_AT_EPOCH_NS FROM {events} WHERE LOG_ID = ? AND LOG_INDEX = ?"
-        self.notice_time = f"SELECT STORED_AT_EPOCH_NS FROM {commits} WHERE LOG_ID = ? AND FIRST_INDEX = ?"
         self.counts = f"SELECT STATUS, REPLAYED, COUNT(*) FROM {events} GROUP BY STATUS, REPLAYED"
         self.leases = f"SELECT LOG_ID FROM {logs}"
         self.logs = f"SELECT l.LOG_ID FROM {logs} l WHERE EXISTS (SELECT 1 FROM {commits} c WHERE c.LOG_ID = l.LOG_ID)"
         self.commits_back = (
-            f"SELECT c.FIRST_INDEX, {commit} FROM {commits} c WHERE c.LOG_ID = ? AND c.FIRST_INDEX < ? "
-            "ORDER BY c.FIRST_INDEX DESC FETCH FIRST 2 ROWS ONLY"
+            f"SELECT FIRST_INDEX, {commit} FROM {commits} WHERE LOG_ID = ? AND FIRST_INDEX < ? "
+            "ORDER BY FIRST_INDEX DESC FETCH FIRST 2 ROWS ONLY"
         )
-        self.commits_on = (
-            f"SELECT {columns(dialect.schema.commits)} FROM {commits} WHERE LOG_ID = ? AND FIRST_INDEX >= ? "
+        commits_in = f"FROM {commits} WHERE LOG_ID = ? AND FIRST_INDEX >= ? AND FIRST_INDEX < ?"
+        self.commits_in = (
+            f"SELECT {columns(dialect.schema.commits)} {commits_in} "
             f"ORDER BY FIRST_INDEX FETCH FIRST {COMMITS_PAGE} ROWS ONLY"
         )
+        notice = columns(dialect.schema.commits, "NOTICE_JSON")
+        self.notices_in = f"SELECT FIRST_INDEX, {notice} {commits_in} AND NOTICE_JSON IS NOT NULL"
         in_range = "WHERE LOG_ID = ? AND LOG_INDEX >= ? AND LOG_INDEX < ? ORDER BY LOG_INDEX"
+        self.lines_in = f"SELECT {line_columns} FROM {events} {in_range} FETCH FIRST 65536 ROWS ONLY"
         self.events_in = f"SELECT {columns(dialect.schema.events)} FROM {events} {in_range} FETCH FIRST 65536 ROWS ONLY"
         self.keys_in = f"SELECT {columns(dialect.schema.keys)} FROM {keys} {in_range}"
         *cleared, record_column = (column.name for column in dialect.schema.events.columns[KEPT_BY_ERASURE:])
@@ -64,22 +82,29 @@ class Statements:
             f"UPDATE {events} SET STATUS = 'erased', {', '.join(f'{name} = NULL' for name in cleared)}, "
             f"{record_column} = ? WHERE LOG_ID = ? AND LOG_INDEX = ?"
         )
-        self.erase_keys = f"DELETE FROM {keys} WHERE LOG_ID = ? AND LOG_INDEX = ?"
+        self.erase_keys = (
+            f"DELETE FROM {keys} WHERE LOG_ID = ? AND LOG_INDEX = ? "
+            f"AND (FIELD_NAME IS NULL OR FIELD_NAME <> '{SUBTREE_FIELD}')"
+        )
+        # Each of these gives its log's signed size too, since a row that no commit covers is not stored.
         self.deliveries = (
-            "SELECT STREAM_SEQUENCE, JETSTREAM_TIMESTAMP_EPOCH_NS, STATUS, REASON, DETAIL "
-            f"FROM {events} WHERE STREAM_NAME = ? AND STREAM_SEQUENCE IN ({_IN}) ORDER BY REPLAYED"
+            "SELECT e.LOG_ID, e.LOG_INDEX, h.TREE_SIZE, e.STREAM_SEQUENCE, e.JETSTREAM_TIMESTAMP_EPOCH_NS, "
+            f"e.STATUS, e.REASON, e.DETAIL FROM {events} e LEFT JOIN {heads} ON h.LOG_ID = e.LOG_ID "
+            f"WHERE e.STREAM_NAME = ? AND e.STREAM_SEQUENCE IN ({_IN}) ORDER BY e.REPLAYED"
         )
         self.claims = (
-            f"SELECT CLAIMED_IDENTITY, LOG_ID, LOG_INDEX, CONTENT_DIGEST FROM {keys} WHERE CLAIMED_IDENTITY IN ({_IN})"
+            "SELECT k.LOG_ID, k.LOG_INDEX, h.TREE_SIZE, k.CLAIMED_IDENTITY, k.CONTENT_DIGEST "
+            f"FROM {keys} k LEFT JOIN {heads} ON h.LOG_ID = k.LOG_ID WHERE k.CLAIMED_IDENTITY IN ({_IN})"
         )
         self.recent = (
             f"SELECT JETSTREAM_TIMESTAMP_EPOCH_NS, STREAM_SEQUENCE FROM {events} WHERE LOG_ID = ? AND STREAM_NAME = ? "
-            "ORDER BY LOG_INDEX DESC FETCH FIRST 1000 ROWS ONLY"
+            "AND LOG_INDEX < ? ORDER BY LOG_INDEX DESC FETCH FIRST 1000 ROWS ONLY"
         )
         # Consecutive numbers keep the same distance from their rank.
         self.sequence_runs = (
             "SELECT MIN(STREAM_SEQUENCE), MAX(STREAM_SEQUENCE) FROM (SELECT STREAM_SEQUENCE, "
-            f"STREAM_SEQUENCE - DENSE_RANK() OVER (ORDER BY STREAM_SEQUENCE) AS RUN_KEY FROM {events} "
+            f"STREAM_SEQUENCE - DENSE_RANK() OVER (ORDER BY STREAM_SEQUENCE) AS RUN_KEY FROM {events} e "
+            f"JOIN {heads} ON h.LOG_ID = e.LOG_ID AND e.LOG_INDEX < h.TREE_SIZE "
             "WHERE STREAM_NAME = ? AND STREAM_SEQUENCE BETWEEN ? AND ? AND JETSTREAM_TIMESTAMP_EPOCH_NS >= ?) r "
             "GROUP BY RUN_KEY"
         )

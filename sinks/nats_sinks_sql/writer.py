@@ -4,63 +4,149 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from msgspec.structs import replace
-
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import StoreUnavailable
-from nats_sinks.records.record import DeliveryId, Notice, Record, Ref
-from nats_sinks.store import continuity
-from nats_sinks.store.chain import Chain, new_log_id
-from nats_sinks.store.contract import Erasure, Outcome, Store
-from nats_sinks.store.verdicts import Claim, outcome_of, settle
+from nats_sinks.records.batch import Batch
+from nats_sinks.records.record import Notice, Ref
+from nats_sinks.store.chain import Chain, Signed, new_log_id
+from nats_sinks.store.checks import read_batch
+from nats_sinks.store.continuity import Consent, Continuity
+from nats_sinks.store.destination import Appended
+from nats_sinks.store.identity import new_store_id
+from nats_sinks.store.log import Erasure, Log
+from nats_sinks.store.verdicts import Known, settle
+from nats_sinks_sql import lookups
 from nats_sinks_sql.ddl import FORMAT
-from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused, Session
-from nats_sinks_sql.reader import Reader, is_log_id
-from nats_sinks_sql.rows import REFUSED, commit_row, event_row, key_rows
-from nats_sinks_sql.schema import MAINTENANCE
-from nats_sinks_sql.statements import Statements
+from nats_sinks_sql.dialect import Conflict, RowRefused
+from nats_sinks_sql.rows import REFUSED, commit_row, record_rows, subtree_rows
+from nats_sinks_sql.schema import FENCE, MAINTENANCE, SUBTREE_HEIGHT, Row
+from nats_sinks_sql.storage import SqlStorage, is_log_id
 
 _MAINTENANCE_WAIT_SECONDS = 60
+_HEAD_CHECK_SECONDS = 1.0
 _ERASE_ROWS = 2000
-
-Known = tuple[dict[DeliveryId, Outcome], dict[str, Claim]]
+_STORE_ROW = "store-"
 
 
 class Writer:
     """After any error it must be dropped with its session. The lease only spares conflicts: unique keys decide."""
 
-    def __init__(self, store: Store, dialect: Dialect, session: Session, breaks: list[continuity.Break]) -> None:
-        self._dialect, self._session = dialect, session
-        self._sql = Statements(dialect)
-        self._reader = Reader(dialect, self._sql, session)
+    def __init__(self, owner: Log, storage: SqlStorage, consent: Consent) -> None:
+        self._owner, self._storage, self._session = owner, storage, storage.session
+        self._schema, self._sql = storage.dialect.schema, storage.sql
         self._expect_repeats = False
-        self._dead_letter_subject = store.dead_letter_subject
-        names = {name for (name,) in session.select(self._sql.leases)}
-        for name in {FORMAT, MAINTENANCE} - names:
+        self._holds_at_lock: int | None = None
+        self._head_checked_at = time.monotonic()
+        continuity = Continuity(storage, owner.state, consent)
+        breaks = continuity.breaks()
+        names = self._names()
+        for name in {FORMAT, MAINTENANCE, FENCE} - names:
             self._register(name)
-        if breaks:
-            signer, free = store.state.ensure_signer(), list[str]()
-        else:
-            signer, open_logs = continuity.writable(store)
-            # A log that was leased and never written to is free too.
-            free = sorted({*open_logs, *filter(is_log_id, names - {*store.logs(), *store.state.remembered()})})
-        log = next(filter(session.try_lease, free), None) or self._new_log(names)
-        head = self._reader.commit_before(log)
-        if head:  # Its last holder may have added to it since the check above.
-            continuity.require_sound_head(store, log, head)
-        self.chain = Chain(store, log, head, signer)
-        self.add_notices(continuity.discontinuities(breaks) + self.chain.key_change())
-        self.chain.remember(now=True)
+        # A log that was leased and never written to is free too.
+        free = [] if breaks else sorted(set(filter(is_log_id, names)) - continuity.closed)
+        log = next(filter(self._take, free), None) or self._new_log([*names, *continuity.identity.saved])
+        if head := storage.head(log):  # Its last holder may have added to it since the checks above.
+            continuity.require_sound_head(log, head)
+        self.chain = Chain(continuity, continuity.identity.id or self._agreed_store_id(), log, head)
+        opening = continuity.opening_notices(log, self.chain.store_id, breaks)
+        self.add_notices(opening + self.chain.opening_notices(owner.indexing_rules))
+        self.chain.save(now=True)
+        self.done = continuity.settle(self.chain.store_id, breaks)
 
-    def _register(self, name: str) -> None:
+    def _names(self) -> set[str]:
+        return {name for (name,) in self._session.select(self._sql.leases)}
+
+    def _register(self, *names: str) -> None:
         with suppress(Conflict):
-            self._session.insert((self._dialect.schema.logs, [(name,)]))
+            self._session.insert((self._schema.logs, [(name,) for name in names]))
 
-    def _new_log(self, names: set[str]) -> str:
+    def _take(self, log: str) -> bool:
+        return not lookups.has_unsigned_rows(self._storage, log) and self._session.try_lease(log)
+
+    def _new_log(self, names: list[str]) -> str:
         while True:  # Another worker can lease it first.
             self._register(log := new_log_id(list(filter(is_log_id, names))))
             if self._session.try_lease(log):
                 return log
+
+    def _agreed_store_id(self) -> str:
+        """Give a store its identity. Of workers that start together, only one can insert the row `identity`."""
+        self._register("identity", _STORE_ROW + new_store_id())
+        agreed = [name.removeprefix(_STORE_ROW) for name in self._names() if name.startswith(_STORE_ROW)]
+        return min(agreed, default=new_store_id())
+
+    def tick(self) -> None:
+        """Save the head, and notice if the database has lost it, as a restore or a failover can."""
+        self.chain.save()
+        if time.monotonic() - self._head_checked_at > _HEAD_CHECK_SECONDS:
+            self._require_own_head()
+            self._head_checked_at = time.monotonic()
+
+    def _require_own_head(self) -> None:
+        if self._storage.head(self.chain.log) != self.chain.head:
+            raise StoreUnavailable(f"Something else changed log {self.chain.log}, so it will be checked again.")
+
+    # Appending
+
+    def append(self, batch: Batch) -> Appended:
+        """Write first, since a clean batch then needs no lookup. If a unique key objects, look and sign again."""
+        owner = self._owner
+        self.add_notices(self.chain.indexing_change(owner.indexing_rules))
+        # No key stops the replay of a record that was erased since it was read.
+        known = lookups.known_of(self._storage, batch) if self._expect_repeats or any(batch.replays) else Known()
+        while True:
+            settled = settle(batch, known, self.chain.next_ref, owner.derive, owner.dead_letter_subject)
+            try:
+                if settled.fresh:
+                    self._insert_records(settled.fresh)
+            except Conflict as error:
+                before, known = known, lookups.known_of(self._storage, batch)
+                self._require_own_head()
+                if lookups.has_unsigned_rows(self._storage, self.chain.log):
+                    raise lookups.unsigned_rows(self._storage, self.chain.log, self.chain.size) from None
+                if known == before:  # Nothing of ours is there, so the key is someone else's.
+                    return self._isolate(batch, error)
+            except RowRefused as error:
+                return self._isolate(batch, error)
+            else:
+                self._expect_repeats = bool(known.deliveries or known.holders)
+                return Appended(settled.outcomes, settled.refs, self.chain.head if settled.fresh else None)
+
+    def _isolate(self, batch: Batch, error: StoreUnavailable) -> Appended:
+        """Halve the batch until the refused row stands alone. The halves commit in order, as batches."""
+        if (half := len(batch) // 2) > 0:
+            first, second = self.append(batch[:half]), self.append(batch[half:])
+            outcomes = first.outcomes | {half + position: outcome for position, outcome in second.outcomes.items()}
+            return Appended(outcomes, first.refs + second.refs, second.commit or first.commit)
+        if (record := batch.record(0)).reason == REFUSED:
+            raise error  # Even its bare row fails, so the fault is not the message's.
+        detail = str(error).partition(". ")[0] + (f"; its verdict had been {record.reason}" if record.reason else "")
+        record.quarantine(REFUSED, detail, self._owner.dead_letter_subject)
+        return self.append(Batch.of([record], self._owner.derive))
+
+    def _insert_records(self, batch: Batch) -> None:
+        lines: list[bytes] = []
+        signed = self.chain.sign_batch(batch.lines, lines.extend)
+        events, keys = record_rows(self.chain.log, self.chain.size, signed.stored_at_ns, batch.derived, lines)
+        self._commit(signed, events, keys, commit_row(self.chain.log, signed.commit, lines, None))
+
+    def add_notices(self, notices: Sequence[Notice]) -> list[Ref]:
+        for notice in notices:
+            lines, signed = self.chain.sign_notices([notice])
+            if notice.kind == "hold":
+                self._session.fence()
+            self._commit(signed, [], [], commit_row(self.chain.log, signed.commit, lines, notice))
+            if notice.kind == "hold" and self._holds_at_lock is not None:
+                self._holds_at_lock += 1
+        return [Ref(self.chain.log, notice.log_index) for notice in notices]
+
+    def _commit(self, signed: Signed, events: list[Row], keys: list[Row], commit: Row) -> None:
+        keys = [*keys, *subtree_rows(self.chain.log, self.chain.size, signed.roots)]
+        schema = self._schema
+        self._session.insert((schema.events, events), (schema.keys, keys), (schema.commits, [commit]))
+        self.chain.advance(signed.commit)
+
+    # Upkeep
 
     def lock_maintenance(self) -> None:
         deadline = time.monotonic() + _MAINTENANCE_WAIT_SECONDS
@@ -68,67 +154,35 @@ class Writer:
             if time.monotonic() > deadline:
                 raise StoreUnavailable("Another maintenance command has held its lock for a minute. Is it stuck?")
             time.sleep(0.02)
+        self._holds_at_lock = self._count_holds()
 
-    def add_notices(self, notices: Sequence[Notice]) -> list[Ref]:
-        for notice in notices:
-            self._append([notice])
-        return [Ref(self.chain.log, notice.log_index) for notice in notices]
+    def _count_holds(self) -> int:
+        [(count,)] = self._session.select(self._sql.count_holds)
+        return int(count)
 
     def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
-        columns = self._dialect.schema.events.columns
-        rows = [(encode(each.tombstone), log, each.tombstone.log_index) for each in erasures]
-        for start in range(0, len(rows), _ERASE_ROWS):
-            some = rows[start : start + _ERASE_ROWS]
+        log_id, log_index, *_, record_json = self._schema.events.columns
+        for start in range(0, len(erasures), _ERASE_ROWS):
+            tombstones = [each.tombstone for each in erasures[start : start + _ERASE_ROWS]]
+            self._session.fence()
+            if self._count_holds() != self._holds_at_lock:
+                raise StoreUnavailable(
+                    "The holds changed while records were being erased, so it stopped. Run it again."
+                )
+            places = [(log, each.log_index) for each in tombstones]
+            lines = [(encode(each), log, each.log_index) for each in tombstones]
             self._session.modify(
-                (self._sql.erase_keys, columns[:2], [row[1:] for row in some]),
-                (self._sql.erase_event, (columns[-1], *columns[:2]), some),
+                (self._sql.erase_keys, (log_id, log_index), places),
+                (self._sql.erase_event, (record_json, log_id, log_index), lines),
             )
 
-    def write(self, records: Sequence[Record]) -> dict[int, Outcome]:
-        """Hope first, since a clean batch then needs no lookup. Roll back, look and sign again if that fails."""
-        # No key stops the replay of a record that was erased since it was read.
-        careful = self._expect_repeats or any(record.replay_of for record in records)
-        known: Known | None = self._look_up(records) if careful else None
-        while True:
-            fresh, outcomes = settle(
-                records, *(known or ({}, {})), Ref(self.chain.log, self.chain.size), self._dead_letter_subject
-            )
-            try:
-                if fresh:
-                    self._append(fresh)
-            except Conflict as error:
-                before, known = known, self._look_up(records)
-                if self._reader.commit_before(self.chain.log) != self.chain.head:
-                    raise StoreUnavailable(f"Another connection added to log {self.chain.log}.") from None
-                if known == (before or ({}, {})):  # Nothing of ours is there, so the key is someone else's.
-                    return self._isolate(records, error)
-            except RowRefused as error:
-                return self._isolate(records, error)
-            else:
-                self._expect_repeats = any(each.reason != REFUSED for each in outcomes.values())
-                return outcomes
-
-    def _look_up(self, records: Sequence[Record]) -> Known:
-        return self._reader.earlier(records), self._reader.claims(records)
-
-    def _isolate(self, records: Sequence[Record], error: StoreUnavailable) -> dict[int, Outcome]:
-        """Halve the batch until the refused row stands alone. The halves commit in order, as batches."""
-        if (half := len(records) // 2) > 0:
-            first, second = self.write(records[:half]), self.write(records[half:])
-            return first | {half + position: outcome for position, outcome in second.items()}
-        if (record := records[0]).reason == REFUSED:
-            raise error  # Even its bare row fails, so the fault is not the message's.
-        detail = str(error).partition(". ")[0] + (f"; its verdict had been {record.reason}" if record.reason else "")
-        (bare := replace(record)).quarantine(REFUSED, detail, self._dead_letter_subject)
-        return {0: outcome_of(bare)} | self.write([bare])
-
-    def _append(self, entries: Sequence[Record] | Sequence[Notice]) -> None:
-        log, schema = self.chain.log, self._dialect.schema
-        sealed = self.chain.seal(entries)
-        records = [entry for entry in entries if isinstance(entry, Record)]
-        self._session.insert(
-            (schema.events, [event_row(log, *pair) for pair in zip(records, sealed.lines, strict=False)]),
-            (schema.keys, [row for record in records for row in key_rows(log, record)]),
-            (schema.commits, [commit_row(log, sealed.commit, sealed.lines, entries[-1])]),
-        )
-        self.chain.advance(sealed.commit)
+    def add_absent_subtree_roots(self) -> None:
+        """Make lookups quick in batches that were stored without them."""
+        storage = self._storage
+        for log in storage.logs():
+            for row in (row for group, _ in storage.commit_groups(log) for row in group):
+                completes_one = row.first_index >> SUBTREE_HEIGHT < row.tree_size >> SUBTREE_HEIGHT
+                lacks_roots = completes_one and not storage.subtrees(log, row.first_index)
+                if lacks_roots and (batch := read_batch(storage, log, row.first_index)):
+                    _, roots = batch.before.grow(batch.hashed.leaves, SUBTREE_HEIGHT)
+                    self._session.insert((self._schema.keys, list(subtree_rows(log, row.first_index, roots))))

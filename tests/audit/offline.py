@@ -60,11 +60,11 @@ class OfflineSite(Site):
 
     def found(self, field="subject", value="events.test"):
         with self.open() as store:
-            return [record.stream_sequence for _, record in store.find(field, value)]
+            return [record.stream_sequence for _, record in store.reader().find(field, value)]
 
     def notices(self, kind):
         with self.open() as store:
-            return [notice.data for _, notice in store.notices(kind)]
+            return [notice.data for _, notice in store.reader().notices(kind)]
 
     def assert_holds_each_once(self, count):
         result = self.verified()

@@ -36,7 +36,7 @@ def test_readers_see_a_whole_prefix_while_the_daemon_writes(site):
     with ThreadPoolExecutor() as pool, open_store(site.config) as store:
         loading = pool.submit(load)
         try:
-            wait_for(lambda: any(map(store.head, store.logs())))
+            wait_for(lambda: any(map(store.head, store.storage.logs())))
             while len(sizes) < 8 and not loading.done():
                 assert verify(store).faults == []
                 exported = [record.stream_sequence for _, _, record in scan(store, Selection())]

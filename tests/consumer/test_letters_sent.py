@@ -25,7 +25,7 @@ def covered(site):
     with open_store(site.config) as store:
         return {
             record.stream_sequence
-            for ref, record in store.find("quarantine", "any quarantine")
+            for ref, record in store.reader().find("quarantine", "any quarantine")
             for notice in said
             if ref.index < notice["sizes"].get(ref.log, 0)
             and (notice["through"] is None or record.stream_sequence <= notice["through"])

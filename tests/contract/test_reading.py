@@ -9,7 +9,7 @@ from tests.support.site import message, numbered
 
 def found(site, field, value):
     with open_store(site.config) as store:
-        return [record.stream_sequence for _, record in store.find(field, value)]
+        return [record.stream_sequence for _, record in store.reader().find(field, value)]
 
 
 def test_a_lookup_matches_the_whole_value_and_no_other(any_site):

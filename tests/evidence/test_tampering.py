@@ -4,9 +4,9 @@ import shutil
 from contextlib import suppress
 
 import pytest
-
 from nats_sinks.audit.logs import LogReader
 from nats_sinks.audit.receipts import receipt_for
+
 from nats_sinks.errors import CustodyError
 from nats_sinks.ledger.tree import leaf_hashes
 from nats_sinks.records.record import Ref, Tombstone, decode_entry, delivery_id
@@ -33,13 +33,13 @@ def forger(site):
 
 def entomb(config, place, receipt=None):
     """Erase an entry. It points at the entry `receipt`, or else at a receipt signed under `config`."""
-    with open_store(config) as store, store.maintenance():
-        log = store.logs()[0]
+    with open_store(config) as store, store.log.maintenance():
+        log = store.storage.logs()[0]
         record = decode_entry(line := LogReader(store).line(Ref(log, place)))
         tombstone = Tombstone(place, "erased", *delivery_id(record), False, leaf_hashes([line])[0], Ref(log, receipt))
         if receipt is None:
-            [tombstone.receipt] = store.add_notices([receipt_for(log, [tombstone], [])])
-        store.erase(log, [Erasure(record, tombstone)])
+            [tombstone.receipt] = store.log.add_notices([receipt_for(log, [tombstone], [])])
+        store.log.erase(log, [Erasure(record, tombstone)])
 
 
 def borrow_a_receipt(site):

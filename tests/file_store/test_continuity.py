@@ -4,6 +4,7 @@ import pytest
 
 from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.note import Signer
+from nats_sinks.store.continuity import Consent
 from tests.audit.offline import OfflineSite, snapshot, tracked
 
 
@@ -81,9 +82,9 @@ def test_an_accepted_break_goes_on_in_a_new_log_and_is_reported_for_ever(offline
     before = {path: path.read_bytes() for path in offline.segments()}
     with offline.open() as store:
         with pytest.raises(IntegrityError):
-            store.recover(accept=False)
-        store.recover(accept=True)
-        store.recover(accept=True)
+            store.log.recover(Consent(accept=False))
+        store.log.recover(Consent(accept=True))
+        store.log.recover(Consent(accept=True))
     offline.fill(2)
     result = offline.verified()
     assert [(each["log"], BREAKS[harm] in each["why"]) for each in result.discontinuities] == [(log, True)]
@@ -109,7 +110,7 @@ def test_a_discontinuity_is_still_reported_after_its_own_key_is_lost(offline):
     for harm in restore_older, lose_state:
         harm(offline)
         with offline.open() as store:
-            store.recover(accept=True)
+            store.log.recover(Consent(accept=True))
     result = offline.verified()
     assert result.ok
     assert BREAKS[restore_older] in result.discontinuities[0]["why"]

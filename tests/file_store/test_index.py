@@ -114,7 +114,7 @@ def test_lookups_hold_across_a_run_boundary_with_any_run_damaged(offline):
         for n in 1, edge, edge + 1:
             assert offline.found("message_id", f"m-{n}") == [n]
         with offline.started() as store:
-            assert [record.stream_sequence for _, record in store.find("message_id", "m-7")] == [7]
+            assert [record.stream_sequence for _, record in store.reader().find("message_id", "m-7")] == [7]
             redeliver(offline, store, 20, edge - 10)
     result = offline.verified()
     assert (result.faults, result.records) == ([], edge + 300)

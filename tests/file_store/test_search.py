@@ -56,8 +56,10 @@ def test_find_gives_what_a_scan_does_whether_or_not_the_index_is_saved(batches, 
             for batch in messages[saved:]:
                 writer.write_batch(site.admit(batch))
             for store, track in ((store, track) for store in (writer, reader) for track in IDS):
-                refs = [ref for ref, _ in store.find("track_id", track)]
+                refs = [ref for ref, _ in store.reader().find("track_id", track)]
                 assert [ref.index for ref in refs] == [at for at, each in enumerate(tracks) if each == track]
                 if refs:
                     middle = len(refs) // 2
-                    assert [ref for ref, _ in store.find("track_id", track, refs[middle])] == refs[middle + 1 :]
+                    assert [ref for ref, _ in store.reader().find("track_id", track, refs[middle])] == refs[
+                        middle + 1 :
+                    ]

@@ -50,14 +50,14 @@ def test_maintenance_takes_turns_with_a_daemon_under_load(site):
         try:
             turns = []
             while len(turns) < 4 or turns[-1].index - turns[0].index < 1000:
-                with store.maintenance():
-                    turns += store.add_notices([Notice.of("hold")])
+                with store.log.maintenance():
+                    turns += store.log.add_notices([Notice.of("hold")])
                 time.sleep(0.1)
         finally:
             done.set()
         site.wait_until_acked()
         daemon.stop()
-        assert [ref for ref, _ in store.notices("hold")] == turns
+        assert [ref for ref, _ in store.reader().notices("hold")] == turns
     assert site.json("verify")["records"] == sent.result()
 
 

@@ -4,10 +4,11 @@ from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
 
-from nats_sinks.audit import erasure
+from nats_sinks.records.packed import pack
+
+from nats_sinks.audit.retention import erasure
 from nats_sinks.audit.verify import verify
 from nats_sinks.errors import StoreUnavailable
-from nats_sinks.records.packed import pack
 from nats_sinks.records.record import Notice, Record, decode_entry
 from nats_sinks.store.plugins import open_store
 from tests.audit.offline import OfflineSite, tracked
@@ -118,14 +119,14 @@ class Rig:
             store.write_batch(list(map(copy, self._records)))
         with open_store(self.config) as store:
             assert sorted(held := self._held(store)) == list(range(1, len(MESSAGES) + 1))
-            found = [record.stream_sequence for _, record in store.find("subject", "events.test")]
+            found = [record.stream_sequence for _, record in store.reader().find("subject", "events.test")]
             assert sorted(found) == sorted(set(held) - DOOMED)
             result = verify(store)
         assert (result.faults, result.discontinuities) == ([], [])
         assert not list(self.directory.rglob("*.partial")) + list(self.directory.glob("*.erasing"))
 
     def _held(self, store):
-        lines = [line for log in store.logs() for batch in store.batches(log) for line in batch.lines]
+        lines = [line for log in store.storage.logs() for batch in store.storage.batches(log) for line in batch.lines]
         entries = [entry for entry in map(decode_entry, lines) if not isinstance(entry, Notice)]
         assert None not in entries, "a line is damaged"
         for entry in entries:

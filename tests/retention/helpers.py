@@ -3,7 +3,7 @@
 import hashlib
 import json
 
-from nats_sinks.audit.selection import Selection, scan
+from nats_sinks.audit.retention import erasure
 from nats_sinks.store.plugins import open_store
 from tests.admission.helpers import add_profile, files_of
 from tests.evidence.helpers import TABLES, ask, run
@@ -41,8 +41,12 @@ def release(site, hold_id):
 
 
 def exported(site):
-    with open_store(site.config) as store:
-        return [json.loads(line) for _, line, _ in scan(store, Selection())]
+    return [json.loads(line) for line in run(site, "export").stdout.splitlines()]
+
+
+def apply_directly(config):
+    with open_store(config) as store:
+        return erasure.apply(store)
 
 
 def surviving(site):

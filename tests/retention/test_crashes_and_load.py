@@ -5,13 +5,22 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from nats_sinks.audit import erasure
+from nats_sinks.audit.retention import erasure
 from nats_sinks.audit.verify import verify
 from nats_sinks.store.plugins import open_store
 from nats_sinks_sql import writer
 from tests.audit.offline import tracked
 from tests.evidence.helpers import WITHOUT_ORACLE, ask, backed_up, run, write
-from tests.retention.helpers import all_bytes, apply, doomed, expire, keep_artifacts, manifest, surviving
+from tests.retention.helpers import (
+    all_bytes,
+    apply,
+    apply_directly,
+    doomed,
+    expire,
+    keep_artifacts,
+    manifest,
+    surviving,
+)
 from tests.support.site import numbered, wait_for
 
 
@@ -45,7 +54,7 @@ def dies_at(step, config):
         for name in "fsync", "unlink":
             real = getattr(os, name)
             setattr(os, name, lambda *args, real=real: os._exit(9) if next(calls) == step else real(*args))
-        erasure.apply(config)
+        apply_directly(config)
         os._exit(0)
     finally:
         os._exit(1)
@@ -85,7 +94,7 @@ def test_a_database_verifies_and_resumes_after_a_crash_at_any_step(postgres_site
             calls = itertools.count()
             for name in "insert", "modify":
                 patch.setattr(session, name, crashing(getattr(session, name), calls, step))
-            erasure.apply(postgres_site.config)
+            apply_directly(postgres_site.config)
         assert_resumes(postgres_site)
         restore()
 
@@ -117,7 +126,7 @@ def test_apply_works_beside_a_busy_daemon_and_a_running_verify(any_site, monkeyp
         published, faults = pool.submit(publish), pool.submit(keep_verifying)
         try:
             wait_for(lambda: site.consumer()["delivered"]["stream_seq"] > 60)
-            result = erasure.apply(config)
+            result = apply_directly(config)
         finally:
             done.set()
     assert (result["ok"], result["erased"], faults.result()) == (True, 60, [])

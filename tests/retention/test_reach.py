@@ -104,8 +104,8 @@ def test_a_replay_that_was_read_before_an_erasure_brings_nothing_back(any_site):
     site.configure(pre_sink_policy=STRICT)
     write(site.config, doomed(1))
     apply(site)
-    with open_store(site.config) as store, store.maintenance():
-        replay.replay_of = Ref(store.logs()[0], 0)
+    with open_store(site.config) as store, store.log.maintenance():
+        replay.replay_of = Ref(store.storage.logs()[0], 0)
         store.write_batch([replay])
     assert b"doomed" not in all_bytes(site)
 

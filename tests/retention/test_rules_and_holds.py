@@ -2,11 +2,11 @@ import time
 
 import pytest
 
-from nats_sinks.audit import erasure
+from nats_sinks.audit.retention import erasure
 from tests.admission.helpers import CLASSIFICATION, add_order_profile, key, order
 from tests.audit.offline import tracked
 from tests.evidence.helpers import WITHOUT_ORACLE, ask, run, write
-from tests.retention.helpers import all_bytes, apply, doomed, expire, hold, release, surviving
+from tests.retention.helpers import all_bytes, apply, apply_directly, doomed, expire, hold, release, surviving
 from tests.support.site import message
 
 DAY_NS = 86_400 * 10**9
@@ -118,7 +118,7 @@ def test_a_hold_placed_during_an_apply_stops_its_later_batches(any_site, monkeyp
     expire(any_site)
     write(any_site.config, doomed(6))
     between_batches(monkeypatch, lambda: hold(any_site, "--field", "track_id", "--value", "doomed-link"))
-    result = erasure.apply(any_site.config)
+    result = apply_directly(any_site.config)
     assert (result["ok"], result["erased"], result["held"]) == (True, 2, 4)
     assert surviving(any_site) == [3, 4, 5, 6]
 
@@ -128,7 +128,7 @@ def test_a_hold_released_during_an_apply_is_no_failure(offline, monkeypatch):
     write(offline.config, doomed(4))
     hold_id = hold(offline, "--field", "message_id", "--value", "doomed-0")
     between_batches(monkeypatch, lambda: release(offline, hold_id))
-    result = erasure.apply(offline.config)
+    result = apply_directly(offline.config)
     assert (result["ok"], result["erased"]) == (True, 4)
 
 

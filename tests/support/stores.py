@@ -19,7 +19,7 @@ from tests.support.site import Site
 class StoreSite(Site, ABC):
     def notices(self, kind):
         with open_store(self.config) as store:
-            return [notice.data for _, notice in store.notices(kind)]
+            return [notice.data for _, notice in store.reader().notices(kind)]
 
     def assert_holds(self, messages, status="all"):
         """Each once, and `verify` passes. In any order, since redeliveries change it."""

@@ -2,27 +2,31 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from nats_sinks.audit import receipts
 from nats_sinks.audit.coverage import coverage
-from nats_sinks.audit.holds import Hold, all_holds
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.lineage import query_lineage
+from nats_sinks.audit.lineage import page_of
 from nats_sinks.audit.report.history import History
 from nats_sinks.audit.report.wording import moment
-from nats_sinks.audit.selection import DAMAGED_CONTENT
+from nats_sinks.audit.retention.book import Book
+from nats_sinks.audit.retention.holds import Hold
+from nats_sinks.audit.retention.plan import Fate, Judge
+from nats_sinks.audit.search import DAMAGED_CONTENT, Search
+from nats_sinks.audit.selection import Selection, without_values
 from nats_sinks.audit.series import has_findings
 from nats_sinks.audit.verify import Verification
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError, StoreUnavailable
-from nats_sinks.store.contract import Store
+from nats_sinks.records.record import Record, Tombstone
+from nats_sinks.store import receipts
+from nats_sinks.store.reader import Reader
+from nats_sinks.store.store import Store
 
 MAX_EVENTS = 200
-REDACTED = "(redacted)"
 
 
 @dataclass
@@ -36,6 +40,9 @@ class Facts:
     holds: list[dict[str, Any]] = field(default_factory=list)
     erasures: list[tuple[str, str, int]] = field(default_factory=list)
     """Day, rules and count, newest first."""
+    overdue: int = 0
+    """Records that have expired, and that nothing keeps."""
+    needs_review: bool = False
     lineage: dict[str, Any] | None = None
     unreadable: list[str] = field(default_factory=list)
     """Why a part is left out."""
@@ -70,72 +77,74 @@ def gather(
     verification: Verification,
     *,
     keys: ReaderKeys,
-    lineage: tuple[str, str] | None = None,
+    selection: Selection | None = None,
     offline: bool = False,
     show_values: bool = False,
     progress: Callable[[int], None] = lambda count: None,
 ) -> Facts:
     facts = Facts(config.nats.stream, time.time_ns(), show_values, verification)
-    with _despite_damage(facts, "Coverage"):
-        found = coverage(config, store, keys=keys, offline=offline, progress=progress, also=facts.history.add)
-        facts.coverage = _coverage(found, show_values)
-    with _despite_damage(facts, "Holds"):
-        holds = (_hold(hold, facts.made_at_ns, show_values) for hold in reversed(all_holds(store)))
+    judge: Judge | None = None
+    with _despite_damage(facts, "Holds and receipts"), store.reader() as reader:
+        book = Book(keys.digest_key)
+        book.look_up(reader)  # `verify` has just checked the index.
+        book.look_up_letters(reader)
+        book.add_saved_copies(store)
+        holds = (_hold(hold, facts.made_at_ns, show_values) for hold in reversed(book.holds))
         facts.holds = sorted(holds, key=lambda hold: hold["state"] != "active")
-    with _despite_damage(facts, "Erasure receipts"):
-        facts.erasures = _erasures(store)
-    if lineage:
-        with _despite_damage(facts, "The timeline"):
-            facts.lineage = _lineage(store, *lineage, keys, show_values)
+        facts.erasures, facts.needs_review = _erasures(reader), bool(book.unreviewed)
+        judge = Judge(config, reader, book) if config.retention.rules else None
+
+    def count(log: str, entry: Record | Tombstone) -> None:
+        facts.history.add(entry)
+        if judge and type(entry) is Record and judge.by_rules(log, entry).fate is Fate.ERASE:
+            facts.overdue += 1
+
+    with _despite_damage(facts, "Coverage"):
+        facts.coverage = coverage(
+            config, store, keys=keys, offline=offline, show_values=show_values, progress=progress, also=count
+        )
+        facts.coverage["producers"].sort(key=lambda each: not has_findings(each))
+    if selection:
+        with _despite_damage(facts, "The timeline"), store.reader() as reader:
+            facts.lineage = _lineage(Search(reader, keys), selection, show_values)
     return facts
 
 
-def _without(text: str, values: Sequence[str]) -> str:
-    """Subjects and the reasons for holds tend to quote the value that they are about."""
-    return text.replace(values[0], REDACTED) if values and values[0] else text
-
-
-def _coverage(found: dict[str, Any], show_values: bool) -> dict[str, Any]:
-    if not show_values:
-        numbers: dict[str, int] = {}
-        for each in found["producers"]:
-            number = numbers.setdefault(each["producer"], len(numbers) + 1)
-            each |= {"producer": f"Producer {number}", "boot": each["boot"] and REDACTED}
-        found["unknown_profiles"] = []
-    found["producers"].sort(key=lambda each: not has_findings(each))
-    return found
-
-
 def _hold(hold: Hold, now_ns: int, show_values: bool) -> dict[str, Any]:
-    hidden = () if show_values else hold.scope.values
+    hidden = [] if show_values else hold.scope.values()
     return {
         "id": hold.id,
         "state": hold.state(now_ns),
-        "scope": _without(hold.scope.describe(with_value=show_values), hidden),
-        "authority": _without(hold.authority, hidden),
-        "reason": _without(hold.reason, hidden),
+        "scope": without_values(hold.scope.describe(with_values=show_values), hidden),
+        "authority": without_values(hold.authority, hidden),
+        "reason": without_values(hold.reason, hidden),
         "placed_at_ns": hold.placed_at_ns,
         "ends_at_ns": hold.released_at_ns or hold.expires_at_ns,
     }
 
 
-def _erasures(store: Store) -> list[tuple[str, str, int]]:
+def _erasures(reader: Reader) -> list[tuple[str, str, int]]:
     counts = Counter[tuple[str, str]]()
-    for _, notice in store.notices(receipts.KIND):
-        counts[moment(notice.stored_at_ns)[:10], "; ".join(notice.data["rules"])] += notice.data["count"]
-    return sorted(((day, rules, count) for (day, rules), count in counts.items()), reverse=True)
+    for _, notice in reader.notices(receipts.KIND):
+        grounds = "; ".join(notice.data["rules"])
+        if request := notice.data.get("request"):
+            grounds += f" of {request['authority']}: {request['reason']}"
+        counts[moment(notice.stored_at_ns)[:10], grounds] += notice.data["count"]
+    return sorted(((day, grounds, count) for (day, grounds), count in counts.items()), reverse=True)
 
 
-def _lineage(store: Store, name: str, value: str, keys: ReaderKeys, show_values: bool) -> dict[str, Any]:
-    page = query_lineage(store, name, value, limit=MAX_EVENTS, keys=keys)
+def _lineage(search: Search, selection: Selection, show_values: bool) -> dict[str, Any]:
+    page, hidden = page_of(search, selection, limit=MAX_EVENTS), [] if show_values else selection.values()
+    search.require_complete()
     events: list[dict[str, Any]] = [
         {key: record[key] for key in ("record", "status", "reason", "flags")}
         | {
             "at_ns": record["message_created_at_epoch_ns"],
-            "subject": _without(record["subject"], () if show_values else [value]),
+            "subject": without_values(record["subject"], hidden),
             "message_id": record["message_id"] if show_values else None,
         }
         for record in page["records"]
     ]
     events.sort(key=lambda event: event["at_ns"])
-    return {"field": name, "value": value if show_values else REDACTED, "events": events, "has_more": page["has_more"]}
+    about = without_values(selection.describe(with_values=show_values), hidden)
+    return {"selection": about, "events": events, "has_more": page["has_more"]}

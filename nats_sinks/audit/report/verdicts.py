@@ -70,7 +70,13 @@ def _deleted(facts: Facts) -> Answer:
         return "unsure", "It cannot be said", "Where records fail their check, one may be gone without a receipt."
     active = sum(hold["state"] == "active" for hold in facts.holds)
     holds = f" {counted(active, 'hold protects', 'holds protect')} records from deletion." if active else ""
+    if facts.overdue or facts.verification.erasing:
+        overdue = counted(facts.overdue or facts.verification.erasing, "record is", "records are")
+        why = "They have outlived their rule, or their erasure was interrupted, and nothing keeps them."
+        return "unsure", f"{overdue} overdue", why + holds
+    if facts.needs_review:
+        return "unsure", "The holds need a review", f"The store lost entries, and holds may be among them.{holds}"
     if erased := facts.coverage and facts.coverage["erased"]:
-        why = f"Each has a signed receipt that names the retention rule.{holds}"
+        why = f"Each has a signed receipt that names the retention rule or the request.{holds}"
         return "good", f"{counted(erased, 'record')} deleted by the rules", why
     return "good", "Nothing was deleted", f"No record has been erased.{holds}"

@@ -1,0 +1,144 @@
+"""Whether a record is exactly what a selection asks for. It goes by its own bytes, and the present profiles."""
+
+import re
+from collections.abc import Callable, Iterable
+from functools import cache
+from typing import Any
+
+from nats_sinks.admission.contents import Contents
+from nats_sinks.admission.lineage import BUILT_IN_FIELDS, FIXED_FIELDS, ids_in
+from nats_sinks.audit.keys import Locked, ReaderKeys
+from nats_sinks.audit.selection import MARKINGS, Selection, is_lineage_field
+from nats_sinks.common import subjects
+from nats_sinks.records.fieldpath import FieldPath
+from nats_sinks.records.record import Record, Tombstone
+
+field_path = cache(FieldPath)
+
+# JSON can spell these only as themselves, or with \u.
+_PLAIN_RUN = re.compile(r"[A-Za-z0-9_.:@+-]+")
+_MAX_NEEDLES = 8
+
+
+def as_text(value: object) -> str | None:
+    """Spell a JSON string, number or boolean as a user would type it."""
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return str(value) if isinstance(value, str | int) else None
+
+
+def plain_values(path: str, record: Record, contents: Contents, keys: ReaderKeys) -> list[str | None]:
+    """Return a record's values at a path that leads into neither the metadata nor the body."""
+    if path in FIXED_FIELDS:
+        return [*record.values(path)]
+    if path.startswith("header."):
+        return [*contents.header(path.removeprefix("header."))]
+    values: list[str | None] = [*record.labels_list] if path == "label" else [getattr(record, path)]
+    if path in MARKINGS and record.reason == "marking_ambiguous":
+        for text in contents.header(keys.marking_header(path)):
+            values += map(str.strip, text.split(";")) if path == "label" else [text]
+    return values
+
+
+def _scalars(found: list[Any]) -> Iterable[str | None]:
+    return (as_text(item) for value in found for item in (value if type(value) is list else [value]))
+
+
+class Matcher:
+    def __init__(
+        self,
+        selection: Selection,
+        keys: ReaderKeys,
+        is_indexed: Callable[[str, str, int], bool] = lambda field, log, index: False,
+    ) -> None:
+        """`is_indexed` says whether a record's stored lineage has all that the present profiles draw for a field."""
+        self._selection, self._keys, self._is_indexed = selection, keys, is_indexed
+        self._wanted = {path: frozenset(values) for path, values in selection.where.items()}
+        self._spellings = {
+            path: frozenset(each for value in values for each in keys.spellings(value))
+            for path, values in selection.where.items()
+            if is_lineage_field(path) and path not in FIXED_FIELDS
+        }
+        self._needles = max(map(_needles_of, selection.where.values()), key=_selectivity, default=[])
+        self._may_read_body = any(
+            path.startswith("body.") or (path in self._spellings and keys.rules.may_read_body(path))
+            for path in selection.where
+        )
+
+    def sift(self, lines: list[bytes]) -> list[bytes]:
+        """Drop lines that cannot match, which costs less than parsing them."""
+        if not self._needles:
+            return lines
+        # An escape, a header block in base64, or an encrypted body could hide the value.
+        needles = [*self._needles, b"\\u", b'"headers":null']
+        if self._may_read_body:
+            needles.append(b'"payload_format":"encrypted"')
+        joined = b"".join(lines)
+        present = [needle for needle in needles if needle in joined]
+        if len(present) == 1:
+            return [line for line in lines if present[0] in line]
+        return [line for line in lines if any(needle in line for needle in present)] if present else []
+
+    def takes(self, log: str, entry: Record | Tombstone) -> bool:
+        """Raises Locked if the answer depends on a body that cannot be decrypted."""
+        selection = self._selection
+        if not selection.in_window(entry):
+            return False
+        if isinstance(entry, Tombstone):
+            return not selection.subjects and all(
+                path == "status" and entry.status in wanted for path, wanted in self._wanted.items()
+            )
+        if selection.subjects and not any(subjects.matches(each, entry.subject) for each in selection.subjects):
+            return False
+        contents, is_locked = self._keys.contents(entry), False
+        for path in self._wanted:
+            try:
+                if not self._has(path, log, entry, contents):
+                    return False
+            except Locked:
+                is_locked = True
+        if is_locked:
+            raise Locked
+        return True
+
+    def _has(self, path: str, log: str, record: Record, contents: Contents) -> bool:
+        wanted = self._wanted[path]
+        if path in self._spellings:
+            return self._has_lineage(path, log, record, contents)
+        if path.startswith("body."):
+            return not wanted.isdisjoint(_scalars(field_path(path).all({"body": contents.body})))
+        if path.startswith("metadata."):
+            found = [value for each in contents.metadata for value in field_path(path).all({"metadata": each})]
+            return not wanted.isdisjoint(_scalars(found))
+        return not wanted.isdisjoint(plain_values(path, record, contents, self._keys))
+
+    def _has_lineage(self, field: str, log: str, record: Record, contents: Contents) -> bool:
+        wanted, rules = self._wanted[field], self._keys.rules
+        was_indexed = not self._spellings[field].isdisjoint(record.values(field))
+        if field in BUILT_IN_FIELDS:
+            ids = (pair for metadata in contents.metadata for pair in ids_in(metadata))
+            if was_indexed or any(name == field and value in wanted for name, value in ids):
+                return True
+        is_locked = False
+        for source in rules.sources(contents, field):
+            try:
+                if not wanted.isdisjoint(source.values(contents)):
+                    return True
+            except Locked:
+                is_locked = True
+        # What was drawn at the time stands in only where it cannot be drawn again.
+        if was_indexed and (is_locked or rules.names_absent_profile(contents)):
+            return True
+        if is_locked and not self._is_indexed(field, log, record.log_index):
+            raise Locked
+        return False
+
+
+def _needles_of(values: tuple[str, ...]) -> list[bytes]:
+    """Return texts of which a line with one of these values must have one. Empty if there are none to tell by."""
+    needles = [max(_PLAIN_RUN.findall(value), key=len, default="").encode() for value in values]
+    return needles if all(needles) and len(needles) <= _MAX_NEEDLES else []
+
+
+def _selectivity(needles: list[bytes]) -> int:
+    return min(map(len, needles), default=0)

@@ -1,0 +1,1 @@
+"""Rules, holds and erasure. Where it is unclear whether a record may go, it is kept."""

@@ -1,0 +1,206 @@
+"""All that decides whether a record may be erased, as the verified entries of the logs give it."""
+
+import time
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+from nats_sinks.audit.keys import ReaderKeys
+from nats_sinks.audit.retention.holds import Hold, enter_hold, save_copy, saved_copies
+from nats_sinks.audit.search import Progress, no_progress
+from nats_sinks.audit.selection import without_values
+from nats_sinks.errors import CustodyError, IntegrityError
+from nats_sinks.records.record import Notice, Record, Ref
+from nats_sinks.store import receipts
+from nats_sinks.store.reader import Reader
+from nats_sinks.store.store import Store
+
+END = "erasure_end"
+_HOLD_KINDS = ("hold", "hold_release", "hold_review", "discontinuity")
+KINDS = (*_HOLD_KINDS, "letters_sent", receipts.KIND, END)
+
+
+class Receipt(NamedTuple):
+    """A receipt, without its list of records."""
+
+    stored_at_ns: int
+    size: int
+    seen: dict[str, int] | None
+    """The size of each log when its holds were read. None in version 1, which names no holds."""
+    holds: frozenset[str]
+
+
+class Book:
+    def __init__(self, digest_key: bytes | None) -> None:
+        self._digest_key = digest_key
+        self.read_to: dict[str, int] = {}
+        self._holds: dict[str, Hold] = {}
+        self._releases: dict[str, tuple[Ref, Notice]] = {}
+        self._losses: dict[str, str] = {}
+        self._reviewed: set[str] = set()
+        self._letters: dict[tuple[str, str], Notice] = {}
+        self._hold_sets: dict[frozenset[str], frozenset[str]] = {}
+        self.receipts: dict[Ref, Receipt] = {}
+        self.ended: set[str] = set()
+        """Receipts whose erasure was carried through."""
+        self.spared: set[str] = set()
+        """Records that a receipt names, and that a later hold kept."""
+
+    # Reading
+
+    def catch_up(self, reader: Reader, progress: Progress = no_progress) -> None:
+        """Read every entry that is new since the last call. No index or column has a say in which are holds."""
+        for log, size in self.read_to.items():
+            if reader.sizes.get(log, 0) < size:
+                raise IntegrityError(
+                    f"Log {log} has lost entries since it was read. `nats-sink verify CONFIG` says more."
+                )
+        for log, size in reader.sizes.items():
+            for lines in reader.scan(log, self.read_to.get(log, 0)):
+                progress(len(lines))
+                self._take_all(reader.notices_among(log, lines, KINDS))
+            self.read_to[log] = size
+
+    def look_up(self, reader: Reader) -> None:
+        """Read the holds that the index names. That is quick, and enough for all but erasing."""
+        self._take_all(reader.notices(*_HOLD_KINDS))
+
+    def look_up_letters(self, reader: Reader) -> None:
+        if mark := reader.last_notice("letters_sent"):
+            self._take_letters(mark)
+
+    def _take_letters(self, mark: Notice) -> None:
+        source = mark.data["stream"], mark.data["consumer"]
+        self._letters[source] = max(mark, self._letters.get(source, mark), key=_total_size)
+
+    def add_saved_copies(self, store: Store) -> None:
+        """Add the holds that the state directory has and the logs have lost."""
+        store_id = store.known_id()
+        for hold in saved_copies(store, store_id, self._digest_key) if store_id else ():
+            self._holds.setdefault(hold.id, hold)
+
+    def _take_all(self, notices: Iterable[tuple[Ref, Notice]]) -> None:
+        for ref, notice in notices:
+            self.take(ref, notice)
+
+    def take(self, ref: Ref, notice: Notice) -> None:
+        data: dict[str, Any] = notice.data
+        if notice.kind == "hold":
+            hold = Hold.parse({"placed_at_ns": notice.stored_at_ns} | data, ref, self._digest_key)
+            if hold.id not in self._holds or self._holds[hold.id].ref is None:
+                self._holds[hold.id] = hold
+        elif notice.kind == "hold_release":
+            self._releases.setdefault(data["id"], (ref, notice))
+        elif notice.kind == "discontinuity" and not (data["expected"] and data["expected"] == data["found"]):
+            self._losses[str(ref)] = data["why"]
+        elif notice.kind == "hold_review":
+            self._reviewed.update(data["covers"])
+        elif notice.kind == "letters_sent":
+            self._take_letters(notice)
+        elif notice.kind == receipts.KIND:
+            holds = frozenset(data.get("holds", ()))
+            shared = self._hold_sets.setdefault(holds, holds)  # Most receipts name the same holds.
+            self.receipts[ref] = Receipt(notice.stored_at_ns, data["count"], data.get("seen"), shared)
+        elif notice.kind == END:
+            self.ended.update(data["receipts"])
+            self.spared.update(data["spared"])
+
+    # Asking
+
+    @property
+    def holds(self) -> list[Hold]:
+        for hold_id, (ref, notice) in self._releases.items():
+            if hold := self._holds.get(hold_id):
+                hold.release_ref, hold.release = ref, notice
+        return sorted(self._holds.values(), key=lambda hold: hold.placed_at_ns)
+
+    def active_holds(self) -> list[Hold]:
+        now_ns = time.time_ns()
+        return [hold for hold in self.holds if hold.state(now_ns) == "active"]
+
+    @property
+    def unreviewed(self) -> dict[str, str]:
+        """The losses of entries, any of which may have been a hold, that nobody has reviewed. Each has its cause."""
+        return {ref: why for ref, why in self._losses.items() if ref not in self._reviewed}
+
+    def require_reviewed(self) -> None:
+        for why in self.unreviewed.values():
+            raise CustodyError(
+                f"Nothing was erased, since the store lost entries ({why}), and holds may be among them. "
+                "Check `nats-sink hold list CONFIG`, place any that it lacks, then run `nats-sink hold review CONFIG`."
+            )
+
+    def has_sent_letter(self, log: str, record: Record) -> bool:
+        """Say whether the daemon has seen this message acknowledged, which it is only once the DLQ has it."""
+        mark = self._letters.get((record.stream, record.consumer))
+        if mark is None or record.log_index >= mark.data["sizes"].get(log, 0):
+            return False
+        return mark.data["through"] is None or record.stream_sequence <= mark.data["through"]
+
+    # Writing, inside `maintenance`
+
+    def reconcile(self, store: Store) -> list[Hold]:
+        """Make the logs and the state directory have the same holds. Returns those that were entered again."""
+        self.add_saved_copies(store)
+        lost = [hold for hold in self.holds if hold.ref is None and not hold.release]
+        for hold in lost:
+            enter_hold(store, hold)
+        for hold in self.holds:
+            save_copy(store, hold)
+        return lost
+
+
+def _total_size(mark: Notice) -> tuple[int, int]:
+    return sum(mark.data["sizes"].values()), mark.stored_at_ns
+
+
+def _current_book(store: Store) -> Book:
+    book = Book(None)
+    book.look_up(store.log.reader())
+    return book
+
+
+def restore_holds(store: Store) -> list[Hold]:
+    """Enter again the holds that only the state directory has, and copy the others there."""
+    book = _current_book(store)
+    book.add_saved_copies(store)
+    if all(hold.ref for hold in book.holds):
+        return book.reconcile(store)  # It enters nothing, so it needs no lock.
+    with store.log.maintenance():
+        return _current_book(store).reconcile(store)
+
+
+def release_hold(store: Store, hold_id: str, authority: str, reason: str | None) -> bool:
+    """End a hold. False if it was released already."""
+    store.require_logs()
+    with store.log.maintenance():
+        book = _current_book(store)
+        book.reconcile(store)
+        if not (hold := next((hold for hold in book.holds if hold.id == hold_id), None)):
+            raise CustodyError(f"There is no hold {hold_id}. `nats-sink hold list CONFIG` gives their ids.")
+        if hold.release:
+            return False
+        if hold.data.get("encrypted"):
+            reason = reason and _without_secrets(store, hold, reason)
+        hold.release = Notice.of("hold_release", id=hold_id, authority=authority, reason=reason)
+        store.log.add_notices([hold.release])
+        save_copy(store, hold)
+    return True
+
+
+def _without_secrets(store: Store, hold: Hold, text: str) -> str:
+    return without_values(text, Hold.parse(hold.data, hold.ref, ReaderKeys(store.config).digest_key).scope.values())
+
+
+def review_holds(store: Store, authority: str, reason: str) -> tuple[int, list[Hold]]:
+    """Confirm that the holds are complete. Returns how many losses that covers, and the holds in force."""
+    store.require_logs()
+    with store.log.maintenance():
+        book = _current_book(store)
+        book.reconcile(store)
+        covers, holds = list(book.unreviewed), book.active_holds()
+        if covers:
+            ids = [hold.id for hold in holds]
+            store.log.add_notices(
+                [Notice.of("hold_review", covers=covers, holds=ids, authority=authority, reason=reason)]
+            )
+    return len(covers), holds

@@ -1,0 +1,200 @@
+"""Finds the records of a selection: through the index as far as it reaches, and by reading the rest."""
+
+import heapq
+import logging
+from collections.abc import Callable, Iterable, Iterator
+from functools import cached_property
+from itertools import chain
+from operator import itemgetter
+
+from nats_sinks.admission.lineage import FIXED_FIELDS
+from nats_sinks.audit.keys import Locked, ReaderKeys
+from nats_sinks.audit.matching import Matcher
+from nats_sinks.audit.selection import Selection, is_lineage_field
+from nats_sinks.common.strictjson import encode
+from nats_sinks.errors import ConfigError, CustodyError, IntegrityError
+from nats_sinks.records.record import ANY_QUARANTINE, ANY_REPLAY, Record, Ref, Tombstone
+from nats_sinks.store.indexing import IndexReach
+from nats_sinks.store.reader import Reader
+from nats_sinks.store.storage import Span
+
+Row = tuple[str, bytes, Record | Tombstone]
+"""A message's log, line and entry."""
+Progress = Callable[[int], None]
+"""Told how many more entries were read."""
+
+DAMAGED_CONTENT = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
+"""What reading a record's body or metadata raises if its line was edited, and still decodes."""
+
+_PART_LINES = 256
+_WORTH_A_HINT = 100_000
+# These have few values, so another field is the better way into the index.
+_BROAD_FIELDS = ("subject", "source_system", "tenant", "region", "mission_id")
+
+logger = logging.getLogger(__name__)
+
+
+def no_progress(entries: int) -> None: ...
+
+
+def damaged_record(record: Record | Tombstone) -> IntegrityError:
+    return IntegrityError(f"Entry {record.log_index} is damaged. `nats-sink verify CONFIG` says where it is.")
+
+
+class Search:
+    """Gives each message once, under its effective status: a replay stands for the record that it supersedes."""
+
+    def __init__(self, reader: Reader, keys: ReaderKeys, progress: Progress = no_progress) -> None:
+        self.reader, self.keys, self._progress = reader, keys, progress
+        self.locked = 0
+        """Encrypted records that could not be judged."""
+        self._beyond: dict[str, list[Span]] = {}
+
+    @cached_property
+    def superseded(self) -> set[Ref | None]:
+        return {record.replay_of for _, record in self.reader.find("replay_of", ANY_REPLAY)}
+
+    @cached_property
+    def _reach(self) -> IndexReach:
+        return IndexReach(self.reader, self.keys.rules, self.keys.digest_key)
+
+    def beyond_index(self, field: str) -> list[Span]:
+        if field not in self._beyond:
+            self._beyond[field] = [] if field in (*FIXED_FIELDS, "quarantine") else self._reach.beyond(field)
+        return self._beyond[field]
+
+    def _is_indexed(self, field: str, log: str, index: int) -> bool:
+        return not any(span.log == log and span.start <= index < span.stop for span in self.beyond_index(field))
+
+    def require_complete(self) -> None:
+        if self.locked:
+            raise CustodyError(
+                f"The answer is partial: {self.locked:,} encrypted records could not be judged. "
+                "Put their keys in the config's `encryption` section."
+            )
+
+    def index_for(self, selection: Selection) -> str | None:
+        """Return the field by which to look the selection up, if it has one."""
+        fields = [path for path in selection.where if is_lineage_field(path)]
+        if fields:
+            return min(fields, key=lambda field: (_count(self.beyond_index(field)), field in _BROAD_FIELDS))
+        return "quarantine" if selection.where.get("status") == ("quarantined",) else None
+
+    def select(self, selection: Selection, after: Ref | None = None, *, use_index: bool = True) -> Iterator[Row]:
+        """Yield the selected messages in the order of storing, from the one that follows `after`."""
+        if after and not 0 <= after.index < self.reader.sizes.get(after.log, 0):
+            raise ConfigError(f"--after {after} is no record of this store. Start from the first page.")
+        matcher = Matcher(selection, self.keys, self._is_indexed)
+        field = self.index_for(selection) if use_index else None
+        if field is None:
+            sources = [self._scan([span], matcher) for span in self._everything()]
+        else:
+            spans = self.beyond_index(field)
+            if not spans:
+                return self._look_up(field, selection, matcher, after)
+            if _count(spans) > _WORTH_A_HINT:
+                advice = "`nats-sink recover CONFIG` finds out how many of them need reading"
+                logger.info("Reading %d entries that were not indexed by today's %s. %s.", _count(spans), field, advice)
+            sources = [self._scan([each for each in spans if each.log == log], matcher) for log in self.reader.heads]
+            sources.append(self._look_up(field, selection, matcher, None))
+        rows = heapq.merge(*sources, key=_order_of_storing) if len(sources) > 1 else sources[0]
+        return _following(iter(rows), after) if after else iter(rows)
+
+    def in_log_order(self, selection: Selection, *, use_index: bool = True) -> Iterator[Row]:
+        """Yield the selected messages one log after another, unless an index finds them."""
+        if use_index and any(map(is_lineage_field, selection.where)):
+            return self.select(selection)
+        return self._scan(self._everything(), None if selection.takes_all else Matcher(selection, self.keys))
+
+    def interleaved(self) -> Iterator[Row]:
+        """Yield every message, with several workers' logs taking turns by time, a part at a time."""
+
+        def parts(span: Span) -> Iterator[tuple[int, list[Row]]]:
+            stored_at_ns = 0
+            for rows in self._parts(span, None):
+                if rows:
+                    stored_at_ns = getattr(rows[-1][2], "stored_at_ns", stored_at_ns)
+                    yield stored_at_ns, rows
+
+        for _, rows in heapq.merge(*map(parts, self._everything()), key=itemgetter(0)):
+            yield from rows
+
+    def _everything(self) -> list[Span]:
+        return [Span(log, 0, size) for log, size in self.reader.sizes.items()]
+
+    def _scan(self, spans: Iterable[Span], matcher: Matcher | None) -> Iterator[Row]:
+        return chain.from_iterable(rows for span in spans for rows in self._parts(span, matcher))
+
+    def _parts(self, span: Span, matcher: Matcher | None) -> Iterator[list[Row]]:
+        for lines in self.reader.read(span):
+            self._progress(len(lines))
+            # Entries decode a third faster in parts that fit the processor's cache.
+            for at in range(0, len(lines), _PART_LINES):
+                part = lines[at : at + _PART_LINES]
+                if matcher:
+                    yield self._matching(self._messages(span.log, matcher.sift(part)), matcher)
+                else:
+                    yield self._messages(span.log, part)
+
+    def _look_up(self, field: str, selection: Selection, matcher: Matcher, after: Ref | None) -> Iterator[Row]:
+        if field == "quarantine":
+            values, needles = [ANY_QUARANTINE], [b'"status":"quarantined"']
+        else:
+            values = list(selection.where[field])
+            if field not in FIXED_FIELDS and self.keys.rules.may_read_body(field):
+                values = [each for value in values for each in self.keys.spellings(value)]
+            needles = [encode(value) for value in values]
+        wanted = set(values)
+        for log, lines in self.reader.candidates(field, values, after):
+            rows = self._messages(log, [line for line in lines if any(needle in line for needle in needles)])
+            indexed: list[Row] = [
+                (log, line, entry)
+                for _, line, entry in rows
+                if type(entry) is Record
+                and not wanted.isdisjoint(entry.values(field))
+                and self._is_indexed(field, log, entry.log_index)
+            ]
+            yield from self._matching(indexed, matcher)
+
+    def _messages(self, log: str, lines: list[bytes]) -> list[Row]:
+        # An erased replay and its erased source are one message.
+        rows: list[Row] = [
+            (log, line, entry)
+            for line, entry in self.reader.decode(log, lines)
+            if type(entry) is Record or (type(entry) is Tombstone and not entry.replayed)
+        ]
+        if any([entry.status != "stored" for _, _, entry in rows]) and self.superseded:  # noqa: C419
+            return [(log, line, entry) for _, line, entry in rows if Ref(log, entry.log_index) not in self.superseded]
+        return rows
+
+    def _matching(self, rows: list[Row], matcher: Matcher) -> list[Row]:
+        taken = []
+        for log, line, entry in rows:
+            try:
+                if matcher.takes(log, entry):
+                    taken.append((log, line, entry))
+            except Locked:
+                self.locked += 1
+        return taken
+
+
+def records_of(rows: Iterable[Row]) -> Iterator[tuple[Ref, Record]]:
+    """Leave out what is erased."""
+    return ((Ref(log, entry.log_index), entry) for log, _, entry in rows if type(entry) is Record)
+
+
+def _count(spans: list[Span]) -> int:
+    return sum(span.stop - span.start for span in spans)
+
+
+def _order_of_storing(row: Row) -> tuple[int, str, int]:
+    log, _, entry = row
+    return entry.stored_at_ns if type(entry) is Record else entry.jetstream_at_ns, log, entry.log_index
+
+
+def _following(rows: Iterator[Row], after: Ref) -> Iterator[Row]:
+    for log, _, entry in rows:
+        if Ref(log, entry.log_index) == after:
+            yield from rows
+            return
+    raise CustodyError(f"The record {after} is no longer among the matches. Start from the first page.")

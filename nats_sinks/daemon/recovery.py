@@ -1,0 +1,72 @@
+"""Puts a store in order: what the daemon does at each start, and all that `recover` does."""
+
+import asyncio
+import logging
+from collections.abc import Iterator
+from contextlib import suppress
+
+from nats_sinks.audit.retention.book import restore_holds
+from nats_sinks.audit.retention.eraser import Eraser, was_interrupted
+from nats_sinks.audit.search import Progress
+from nats_sinks.audit.survey import survey
+from nats_sinks.daemon import ownership
+from nats_sinks.errors import CustodyError
+from nats_sinks.store.continuity import Consent
+from nats_sinks.store.digest_key import digest_key_for_writing, require_digest_key
+from nats_sinks.store.store import Store
+
+logger = logging.getLogger(__name__)
+
+
+def prepare(store: Store, digest_key: bytes | None) -> None:
+    """Do what a daemon owes the store before it takes messages. Its log has started."""
+    if digest_key:
+        require_digest_key(store.log, digest_key)
+    if store.artifacts:
+        store.artifacts.register(store.log.store_id())
+    for line in _restore_holds(store):
+        logger.warning("%s", line)
+    if was_interrupted(store.log.reader()):
+        try:
+            for line in _finish_erasures(store, lambda entries: None):
+                logger.info("%s", line)
+        except CustodyError as error:  # The daemon's role in a database may not erase. New messages come first.
+            logger.warning("An erasure is not finished; `nats-sink recover CONFIG` does that. %s", error)
+    store.storage.close()
+
+
+def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]:
+    """Yield what was done, a line at a time."""
+    other = consumer = None
+    if consent.accept:
+        with suppress(CustodyError):  # A store can be recovered without the server.
+            consumer = asyncio.run(ownership.look_up_consumer(store.config))
+        other = consumer and ownership.other_store(store, consumer)
+    if not (other or store.saved_here()):
+        store.require_logs()  # Or a mistyped path would become a new store.
+    yield from store.log.recover(consent)
+    with store.log.maintenance():
+        if other and consumer:
+            store.log.add_notices([ownership.replacement(other, consumer)])
+            yield f"Recorded that this store goes on in place of the store {other}."
+        digest_key = digest_key_for_writing(store.config)
+        if digest_key and require_digest_key(store.log, digest_key, accept=consent.accept):
+            yield "Recorded a new digest key. Encrypted records from before will not match new ones."
+    yield from _restore_holds(store)
+    try:
+        yield from _finish_erasures(store, progress)
+        yield from survey(store, progress)
+    except CustodyError as error:
+        if not consent.accept:
+            raise
+        yield f"Erasures and older records were not looked at. {error}"
+
+
+def _restore_holds(store: Store) -> Iterator[str]:
+    for hold in restore_holds(store):
+        yield f"Entered {hold.id} again: the state directory had it, and the store had lost it."
+
+
+def _finish_erasures(store: Store, progress: Progress) -> Iterator[str]:
+    if finished := Eraser(store, excused=store.closed_logs()).finish(progress):
+        yield f"Finished the erasure of {finished:,} records that a receipt names."

@@ -1,0 +1,87 @@
+"""What a kind of store must offer for writing."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+from nats_sinks.common.ranges import Range
+from nats_sinks.config.model import Config
+from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, Tombstone
+from nats_sinks.store.continuity import Consent
+from nats_sinks.store.destination import Destination
+from nats_sinks.store.indexing import indexing_rules
+from nats_sinks.store.reader import OnDamage, Reader
+from nats_sinks.store.state import State
+from nats_sinks.store.storage import Storage
+
+
+class Erasure(NamedTuple):
+    record: Record
+    """Enough of it to find what the store derived from it. Its content may be left out."""
+    tombstone: Tombstone
+
+
+class Log(Destination):
+    """The one way to write to a store. Use it between `start` and `stop`, or inside `maintenance`.
+
+    After a fault it drops its lock or connection, and the next call starts again from what is durable.
+    """
+
+    def __init__(self, config: Config, storage: Storage) -> None:
+        """`storage` is the log's own, and sees what it has just written."""
+        self.storage, self.state = storage, State(config.ledger)
+        self.dead_letter_subject = config.dead_letter.active_subject
+        """For the records that the store itself quarantines."""
+        self.indexing_rules = indexing_rules(config)
+
+    @abstractmethod
+    def store_id(self) -> str: ...
+
+    @abstractmethod
+    def add_notices(self, notices: Sequence[Notice]) -> list[Ref]:
+        """Commit entries that are no messages."""
+
+    @abstractmethod
+    def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
+        """Put tombstones in place of records, given in order, and drop all that was derived from them.
+
+        It erases nothing once someone else has entered a hold since `maintenance` began.
+        """
+
+    def traces_of_erasure(self) -> list[str]:
+        """Clear what else the store keeps of erased records. Returns what the operator must do about the rest."""
+        return []
+
+    @abstractmethod
+    def maintenance(self) -> AbstractContextManager[None]:
+        """Let a command write, daemon running or not. There is one holder at a time, so keep it to about a second."""
+
+    @abstractmethod
+    def recover(self, consent: Consent) -> list[str]:
+        """Do what `start` does after a crash, and rebuild any cache. Returns what was done."""
+
+    @abstractmethod
+    def probe(self) -> str:
+        """Raise if `start` or a write would fail, else say what was found. It changes nothing."""
+
+    @abstractmethod
+    def latest(self, stream: str) -> tuple[int, int] | None:
+        """Return the JetStream time and the sequence of the stream's newest message in any log, or one nearly so."""
+
+    @abstractmethod
+    def sequences(self, stream: str, first: int, last: int, since_ns: int) -> list[Range]:
+        """Return which of these sequences any log has, with a JetStream time of at least `since_ns`."""
+
+    def has_delivery(self, delivery: DeliveryId) -> bool:
+        stream, sequence, at_ns = delivery
+        # A later message with this sequence belongs to a recreated stream.
+        later = self.sequences(stream, sequence, sequence, at_ns + 1)
+        return self.sequences(stream, sequence, sequence, at_ns) != later
+
+    def reader(self) -> Reader:
+        """Open a reader for the writer's own notices. It passes over damage, which must not stop new messages."""
+        self.store_id()  # After a fault, this connects again.
+        reader = Reader(self.storage, self.state.trusted_keys(), OnDamage.SKIP)
+        reader.check_heads()
+        return reader

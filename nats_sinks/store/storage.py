@@ -1,0 +1,152 @@
+"""What a kind of store must offer for reading. Nothing that it returns is trusted: the Reader checks it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import ClassVar, NamedTuple
+
+from nats_sinks.ledger.commit import Commit
+from nats_sinks.records.record import Entry, Ref
+
+END = 2**63 - 1
+"""An index beyond the end of any log."""
+
+_PART_LINES = 256
+
+
+def in_parts(lines: list[bytes]) -> Iterator[tuple[int, list[bytes]]]:
+    """Yield positions and lines. Entries decode a third faster in parts that fit the processor's cache."""
+    return ((at, lines[at : at + _PART_LINES]) for at in range(0, len(lines), _PART_LINES))
+
+
+@dataclass
+class RawBatch:
+    """Lines as the store holds them, with the commit line that follows them."""
+
+    lines: list[bytes]
+    commit: bytes | None
+    """None if nothing signs these lines."""
+    source: str
+    first_line: int | None = None
+
+    def place(self, position: int) -> str:
+        """Say where a person would look for the line at `position`."""
+        return self.source if self.first_line is None else f"{self.source} line {self.first_line + position}"
+
+
+class Span(NamedTuple):
+    """The entries of a log from `start` up to `stop`."""
+
+    log: str
+    start: int
+    stop: int
+
+
+class Subtrees(NamedTuple):
+    """The roots of the subtrees that one batch completed. With them, one subtree can be checked without the rest."""
+
+    start: int
+    stop: int
+    """The size of the log before the batch, and after it."""
+    roots: list[bytes]
+
+
+class CrossCheck(ABC):
+    """Compares whatever a store derives from a log, such as an index or columns, with the log itself."""
+
+    @abstractmethod
+    def batches(self) -> Iterator[RawBatch]:
+        """Stream all that the log holds, damaged or unsigned too, with whatever `check` will need."""
+
+    @abstractmethod
+    def check(self, batch: RawBatch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
+        """Yield faults. It is given each batch that verified, in order, decoded `in_parts`."""
+
+    def finish(self) -> Iterator[str]:
+        yield from ()
+
+
+class Storage(ABC):
+    """Reads a store's logs. It changes nothing, and works while a daemon writes. Faults raise StoreUnavailable."""
+
+    subtree_height: ClassVar[int]
+    """A lookup reads and checks 2 to this power entries at a time."""
+
+    # Where it is
+
+    @abstractmethod
+    def describe(self) -> str:
+        """Say where the store is, as the config does, with no secret and without connecting."""
+
+    @abstractmethod
+    def locations(self) -> tuple[str, ...]:
+        """Return names of that place which do not depend on how the config spells it."""
+
+    def is_at(self, location: str) -> bool:
+        return location == self.describe() or location in self.locations()
+
+    def has_log_at(self, location: str, log: str) -> bool | None:
+        """Say whether another place holds that log now. None if that cannot be seen from here."""
+        return None
+
+    # The logs
+
+    @abstractmethod
+    def exists(self) -> bool:
+        """Say whether the directory or the tables are there."""
+
+    @abstractmethod
+    def logs(self) -> list[str]:
+        """Return the ids of all logs, sorted."""
+
+    @abstractmethod
+    def head(self, log: str) -> Commit | None:
+        """Return the last commit. It is durable, so no later one will contradict it."""
+
+    @abstractmethod
+    def commit_before(self, log: str, index: int) -> Commit | None:
+        """Return the last commit whose size is at most `index`: the one before the batch of that entry."""
+
+    @abstractmethod
+    def batches(self, log: str, start: int = 0, stop: int = END) -> Iterator[RawBatch]:
+        """Stream the batches from the one that begins at `start`. Those that begin from `stop` on may be left out."""
+
+    @abstractmethod
+    def lines(self, span: Span) -> list[bytes]:
+        """Return the lines of a few entries."""
+
+    def absent(self, log: str) -> list[str]:
+        """Name any part of the log that can be seen to be gone without reading it."""
+        return []
+
+    # What is derived from them
+
+    @abstractmethod
+    def candidates(self, field: str, values: Sequence[str], after: Ref | None) -> Iterator[Span]:
+        """Yield, in the order of storing, spans that hold every record which was indexed under one of the values."""
+
+    @abstractmethod
+    def notice_candidates(self, kinds: Sequence[str]) -> Iterator[Span]:
+        """Yield, in the order of storing, spans that hold every notice of these kinds."""
+
+    @abstractmethod
+    def subtrees(self, log: str, index: int) -> Subtrees | None:
+        """Return the roots that were kept for the batch of that entry, if any were."""
+
+    @abstractmethod
+    def explain(self, field: str) -> str:
+        """Say how `candidates` would search, for `--dry-run`."""
+
+    @abstractmethod
+    def counts(self) -> Mapping[str, int]:
+        """Count messages by their effective status, as `count_statuses` would."""
+
+    @abstractmethod
+    def cross_check(self, log: str) -> CrossCheck: ...
+
+    @abstractmethod
+    def strays(self) -> list[str]:
+        """Name things that a reader could take for records, but that belong to no log."""
+
+    def close(self) -> None:  # noqa: B027
+        """Release any connection. A later call opens another."""

@@ -1,0 +1,157 @@
+"""The Log contract, over a directory: holds the daemon's lock, and opens a Writer whenever it has none."""
+
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+
+from nats_sinks.common import ranges
+from nats_sinks.common.durable import make_directory
+from nats_sinks.config.model import Config
+from nats_sinks.errors import ConfigError, StoreInUse, StoreUnavailable
+from nats_sinks.records.batch import Batch
+from nats_sinks.records.record import Notice, Record, Ref
+from nats_sinks.store.continuity import Consent, Continuity
+from nats_sinks.store.destination import Appended
+from nats_sinks.store.log import Erasure, Log
+from nats_sinks_file.index import SEQUENCE_GROUP, lookup_keys
+from nats_sinks_file.locks import Lock
+from nats_sinks_file.options import FileOptions
+from nats_sinks_file.storage import FileStorage
+from nats_sinks_file.writer import Writer
+
+
+class FileLog(Log):
+    storage: FileStorage
+
+    def __init__(self, config: Config, options: FileOptions, storage: FileStorage) -> None:
+        super().__init__(config, storage)
+        self._options, self._directory = options, options.directory
+        self._daemon_lock: Lock | None = None
+        self._writer: Writer | None = None
+        self._in_use = False
+
+    def derive(self, records: Sequence[Record], lines: Sequence[bytes]) -> list[str]:
+        return list(map(lookup_keys, records))
+
+    def probe(self) -> str:
+        nearest = next(path for path in (self._directory, *self._directory.parents) if path.exists())
+        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
+            raise StoreUnavailable(f"{nearest} is not a directory that this user can write to. Fix its mode or owner.")
+        Continuity(self.storage, self.state).breaks()
+        if nearest != self._directory:
+            return f"{self._directory} will be made on the first run"
+        heads = filter(None, map(self.storage.head, self.storage.logs()))
+        return f"{self._directory} has {sum(head.size for head in heads)} entries"
+
+    def start(self) -> None:
+        with self.storage.faults():
+            self._prepare_directory(Consent())
+            self._take_daemon_lock()
+        self.store_id()
+
+    def _take_daemon_lock(self) -> None:
+        if not (self._daemon_lock and self._daemon_lock.in_place()):
+            stale, self._daemon_lock = self._daemon_lock, Lock(self._directory, "daemon")
+            if stale:
+                stale.close()
+        if not self._daemon_lock.try_take():
+            raise StoreInUse(
+                f"Another daemon is writing to {self._directory}. Stop it, or give each its own directory."
+            )
+
+    def _prepare_directory(self, consent: Consent) -> None:
+        """Make the directory only for a new store. If a used one is gone, its mount or its disk may be."""
+        logs = self.storage.logs()
+        if self._in_use and not (logs or (self._directory / "writer.lock").exists()):
+            raise StoreUnavailable(f"The store {self._directory} is gone. Mount it or move it back.")
+        if not logs:
+            Continuity(self.storage, self.state, consent).breaks()
+        if not self._in_use:
+            make_directory(self._directory)
+        with suppress(FileNotFoundError):
+            if (owner := (self._directory / "writer.lock").stat().st_uid) != os.geteuid() == 0:
+                raise ConfigError(f"User {owner} owns this store, and could not read root's files. Run as that user.")
+
+    @contextmanager
+    def _writing(self) -> Iterator[Writer]:
+        with self.storage.faults():
+            if self._writer is None:
+                self._prepare_directory(Consent())
+                if self._daemon_lock:  # The directory may have been put back from a copy.
+                    self._take_daemon_lock()
+                self._writer = Writer(self, self.storage, self._options)
+                self._in_use = True
+            try:
+                yield self._writer
+            except BaseException:
+                with suppress(OSError):
+                    self._close_writer(failed=True)
+                raise
+
+    def _close_writer(self, *, failed: bool = False) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.close(failed=failed)
+
+    def store_id(self) -> str:
+        with self._writing() as writer:
+            return writer.chain.store_id
+
+    def append(self, batch: Batch) -> Appended:
+        with self._writing() as writer:
+            return writer.append(batch)
+
+    def add_notices(self, notices: Sequence[Notice]) -> list[Ref]:
+        with self._writing() as writer:
+            return writer.add_notices(notices)
+
+    def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
+        with self._writing() as writer:
+            writer.erase(log, erasures)
+
+    def latest(self, stream: str) -> tuple[int, int] | None:
+        with self._writing() as writer:
+            return writer.latest(stream)
+
+    def sequences(self, stream: str, first: int, last: int, since_ns: int) -> list[ranges.Range]:
+        with self._writing() as writer:
+            last = min(last, (writer.latest(stream) or (0, 0))[1])  # A purge can span billions.
+            groups = {(stream, group) for group in range(first // SEQUENCE_GROUP, last // SEQUENCE_GROUP + 1)}
+            return ranges.from_numbers(
+                entry.stream_sequence
+                for _, entry in writer.deliveries(groups)
+                if entry.stream == stream
+                and first <= entry.stream_sequence <= last
+                and entry.jetstream_at_ns >= since_ns
+            )
+
+    def tick(self) -> None:
+        with self._writing() as writer:
+            writer.tick()
+            if writer.lock.wanted():
+                self._close_writer()
+
+    @contextmanager
+    def maintenance(self) -> Iterator[None]:
+        self.store_id()
+        try:
+            yield
+        finally:
+            with self.storage.faults():
+                self._close_writer()
+
+    def recover(self, consent: Consent) -> list[str]:
+        with self.storage.faults():
+            self._prepare_directory(consent)
+            writer = Writer(self, self.storage, self._options, consent, rebuild=True)
+            writer.close()
+        return [*writer.done, "Rebuilt the index."]
+
+    def stop(self) -> None:
+        try:
+            with self.storage.faults():
+                self._close_writer()
+        finally:
+            if self._daemon_lock:
+                self._daemon_lock.close()
+                self._daemon_lock = None

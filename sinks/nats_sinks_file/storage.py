@@ -1,0 +1,196 @@
+"""Reads a directory of segments: through the index as far as it can be trusted, and the rest from the segments."""
+
+import errno
+import logging
+import os
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from nats_sinks.common import ranges
+from nats_sinks.errors import StoreUnavailable
+from nats_sinks.ledger.commit import Commit
+from nats_sinks.records.record import Ref, count_statuses
+from nats_sinks.store.storage import END, CrossCheck, RawBatch, Span, Storage, Subtrees
+from nats_sinks_file import segments
+from nats_sinks_file.crosscheck import IndexCheck
+from nats_sinks_file.index import BLOCK, BLOCK_HEIGHT, Index, Progress, index_path, notice_key
+from nats_sinks_file.indexer import Indexer, matches_log
+from nats_sinks_file.segments import LogFiles
+
+logger = logging.getLogger(__name__)
+
+
+class FileStorage(Storage):
+    subtree_height = BLOCK_HEIGHT
+
+    def __init__(self, directory: Path) -> None:
+        self.directory = directory
+        self.live_indexes: dict[str, Indexer] = {}
+        """A writer's own, which have what is not saved yet."""
+        self._listings: dict[str, LogFiles] = {}
+        self._warned: set[str] = set()
+
+    @contextmanager
+    def faults(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, sqlite3.Error) as error:
+            self._listings.clear()
+            advice = "Check that it is mounted, has space, and that this user may use it"
+            raise StoreUnavailable(f"Cannot use the store {self.directory}: {error}. {advice}.") from error
+
+    # Where it is
+
+    def describe(self) -> str:
+        return str(self.directory)
+
+    def locations(self) -> tuple[str, ...]:
+        return (os.path.realpath(self.directory),)
+
+    def is_at(self, location: str) -> bool:
+        with suppress(OSError):
+            return self.directory.samefile(location)
+        return super().is_at(location) or os.path.realpath(location) in self.locations()
+
+    def has_log_at(self, location: str, log: str) -> bool | None:
+        try:
+            return log in segments.log_ids(Path(location)) if Path(location).is_absolute() else None
+        except (FileNotFoundError, NotADirectoryError):
+            return False
+        except OSError:
+            return None
+
+    # The logs
+
+    def _files(self, log: str, up_to: int = END) -> LogFiles:
+        """List the log's segments, unless the last listing has those of the entries up to this one."""
+        known = self._listings.get(log)
+        if not (known and known.segments and up_to < known.segments[-1].first):
+            known = self._listings[log] = LogFiles(self.directory, log)
+        return known
+
+    def exists(self) -> bool:
+        with self.faults():
+            return self.directory.exists()
+
+    def logs(self) -> list[str]:
+        self._listings.clear()
+        with self.faults():
+            return segments.log_ids(self.directory) if self.directory.exists() else []
+
+    def head(self, log: str) -> Commit | None:
+        with self.faults():
+            if not (self.directory.exists() and (files := self._files(log)).segments):
+                return None
+            head = files.commit_before()
+            # The writer may not have synced it yet. Read-only media refuse, and need no sync.
+            with files.segments[-1].path.open("rb") as file:
+                try:
+                    os.fsync(file.fileno())
+                except OSError as error:
+                    if error.errno not in (errno.EROFS, errno.EINVAL):
+                        raise
+            return head
+
+    def commit_before(self, log: str, index: int) -> Commit | None:
+        with self.faults():
+            return self._files(log, index).commit_before(index) if self.directory.exists() else None
+
+    def batches(self, log: str, start: int = 0, stop: int = END) -> Iterator[RawBatch]:
+        with self.faults():
+            yield from self._files(log, stop).batches(start)
+
+    def lines(self, span: Span) -> list[bytes]:
+        with self.faults():
+            return [line[:-1] for line in self._files(span.log, span.stop).lines(span.start, span.stop)]
+
+    def absent(self, log: str) -> list[str]:
+        known: list[int] = []
+        with suppress(sqlite3.Error), self._index(log) as index:
+            known = index.progress().segments
+        with self.faults():
+            return [
+                f"its entries {first}-{last}, which began with {segments.segment_at(self.directory, log, first).path}. "
+                "Put those segments back as they were"
+                for first, last in self._files(log).holes(known)
+            ]
+
+    # The index
+
+    @contextmanager
+    def _index(self, log: str) -> Iterator[Index]:
+        if live := self.live_indexes.get(log):
+            yield live
+        else:
+            with Index.open(index_path(self.directory, log)) as saved:
+                yield saved
+
+    def _progress(self, index: Index, log: str) -> Progress:
+        if isinstance(index, Indexer):
+            return index.done
+        progress = index.progress()
+        if not matches_log(progress, self._files(log, progress.size)):
+            raise sqlite3.DatabaseError("it was made from other segments")
+        return progress
+
+    def candidates(self, field: str, values: Sequence[str], after: Ref | None) -> Iterator[Span]:
+        for log in self.logs():
+            if after is None or log >= after.log:
+                yield from self._spans(log, values, after.index + 1 if after and after.log == log else 0)
+
+    def notice_candidates(self, kinds: Sequence[str]) -> Iterator[Span]:
+        for log in self.logs():
+            yield from self._spans(log, list(map(notice_key, kinds)), 0)
+
+    def _spans(self, log: str, keys: Sequence[str], start: int) -> Iterator[Span]:
+        """Yield the blocks that may hold one of the keys, and then whatever the index does not cover."""
+        blocks: set[int] = set()
+        with self.faults():
+            try:
+                with self._index(log) as index:
+                    indexed = self._progress(index, log).size
+                    blocks = {block for key in keys for block in index.blocks(key, start, indexed)}
+            except sqlite3.Error as error:
+                self._warn_of_index(log, error)
+                indexed = 0
+        found = [(block * BLOCK, (block + 1) * BLOCK - 1) for block in blocks]
+        for first, last in ranges.merge([*found, (indexed, END - 1)]):
+            yield Span(log, max(first, start), last + 1)
+
+    def _warn_of_index(self, log: str, error: sqlite3.Error) -> None:
+        if log not in self._warned:
+            advice = "`nats-sink recover CONFIG` rebuilds it"
+            logger.warning("Reading all of log %s, as its index cannot be used: %s. %s.", log, error, advice)
+            self._warned.add(log)
+
+    def subtrees(self, log: str, index: int) -> Subtrees | None:
+        with suppress(sqlite3.Error), self._index(log) as opened:
+            return opened.subtrees(index)
+        return None
+
+    def explain(self, field: str) -> str:
+        return f"Look up the value's hash in {self.directory}/*.index.sqlite, read those blocks, and compare {field}."
+
+    def counts(self) -> Mapping[str, int]:
+        total: Counter[str] = Counter()
+        with self.faults():
+            for log in self.logs():
+                progress = Progress()
+                with suppress(sqlite3.Error), self._index(log) as index:
+                    progress = self._progress(index, log)
+                files = self._files(log)
+                head = files.commit_before()
+                total.update(progress.statuses)
+                total.update(count_statuses(files.entries(progress.size, head.size if head else 0)))
+        return total
+
+    def cross_check(self, log: str) -> CrossCheck:
+        with self.faults():
+            return IndexCheck(self, self.directory, log)
+
+    def strays(self) -> list[str]:
+        with self.faults():
+            return [str(path) for path in segments.stray_files(self.directory)]

@@ -1,0 +1,120 @@
+"""The Log contract, over a database: checks the tables, and opens a Writer whenever it has none."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from nats_sinks.common.ranges import Range
+from nats_sinks.config.model import Config
+from nats_sinks.errors import CustodyError
+from nats_sinks.records.batch import Batch
+from nats_sinks.records.record import Notice, Record, Ref
+from nats_sinks.store.continuity import Consent, Continuity
+from nats_sinks.store.destination import Appended
+from nats_sinks.store.log import Erasure, Log
+from nats_sinks_sql import ddl, lookups, rows
+from nats_sinks_sql.storage import SqlStorage
+from nats_sinks_sql.writer import Writer
+
+
+class SqlLog(Log):
+    storage: SqlStorage
+
+    def __init__(self, config: Config, storage: SqlStorage) -> None:
+        super().__init__(config, storage)
+        self._dialect = storage.dialect
+        self._writer: Writer | None = None
+        self._started = False
+
+    def derive(self, records: Sequence[Record], lines: Sequence[bytes]) -> list[rows.Derived]:
+        return list(map(rows.derive, records, lines))
+
+    def probe(self) -> str:
+        storage = self.storage
+        if self._may_create() and not any(storage.session.shape(table) for table in self._dialect.schema):
+            return f"{storage.describe()} will be made on the first run"
+        self._check_tables()
+        Continuity(storage, self.state).breaks()
+        heads = filter(None, map(storage.head, storage.logs()))
+        return f"{storage.describe()} has {sum(head.size for head in heads)} entries"
+
+    def _may_create(self) -> bool:
+        """Say whether to make the tables. Never in place of used ones: they may have been renamed by mistake."""
+        if self._started or not self._dialect.options.auto_create:
+            return False
+        open_logs = (saved for saved in self.state.saved_checkpoints().values() if not saved.closed)
+        return not any(self.storage.is_at(location) for saved in open_logs for location in saved.locations)
+
+    def _check_tables(self, *, create: bool = False) -> None:
+        ddl.check_tables(self._dialect, self.storage.session, create=create)
+        for (name,) in self.storage.select(self.storage.sql.leases):
+            if name.startswith(ddl.FORMAT[:-1]) and name not in ddl.KNOWN_FORMATS:
+                raise CustodyError(f"{self.storage.describe()} has the layout {name}. Upgrade nats-custody to use it.")
+
+    @contextmanager
+    def _writing(self, consent: Consent = Consent()) -> Iterator[Writer]:  # noqa: B008
+        try:
+            if self._writer is None:
+                self._check_tables(create=self._may_create() or (consent.accept and self._dialect.options.auto_create))
+                self._writer = Writer(self, self.storage, consent)
+                self._started = True
+            yield self._writer
+        except BaseException:
+            self.stop()
+            raise
+
+    def start(self) -> None:
+        self.store_id()
+
+    def store_id(self) -> str:
+        with self._writing() as writer:
+            return writer.chain.store_id
+
+    def append(self, batch: Batch) -> Appended:
+        with self._writing() as writer:
+            return writer.append(batch)
+
+    def add_notices(self, notices: Sequence[Notice]) -> list[Ref]:
+        with self._writing() as writer:
+            return writer.add_notices(notices)
+
+    def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
+        with self._writing() as writer:
+            writer.erase(log, erasures)
+
+    def traces_of_erasure(self) -> list[str]:
+        with self._writing():
+            return self.storage.session.traces_of_erasure()
+
+    def latest(self, stream: str) -> tuple[int, int] | None:
+        with self._writing():
+            return lookups.latest(self.storage, stream)
+
+    def sequences(self, stream: str, first: int, last: int, since_ns: int) -> list[Range]:
+        with self._writing():
+            return lookups.sequences(self.storage, stream, first, last, since_ns)
+
+    def tick(self) -> None:
+        with self._writing() as writer:
+            writer.tick()
+
+    @contextmanager
+    def maintenance(self) -> Iterator[None]:
+        with self._writing() as writer:
+            writer.lock_maintenance()
+        try:
+            yield
+        finally:
+            self.stop()
+
+    def recover(self, consent: Consent) -> list[str]:
+        self.stop()
+        with self._writing(consent) as writer:
+            writer.add_absent_subtree_roots()
+        self.stop()
+        return writer.done
+
+    def stop(self) -> None:
+        writer, self._writer = self._writer, None
+        if writer:
+            writer.chain.save(now=True)
+        self.storage.close()

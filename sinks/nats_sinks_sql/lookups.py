@@ -1,0 +1,69 @@
+"""What a writer asks the tables about earlier messages. A row that no commit covers is not stored."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from nats_sinks.common import ranges
+from nats_sinks.errors import StoreUnavailable
+from nats_sinks.records.batch import Batch
+from nats_sinks.records.record import Ref
+from nats_sinks.store.contract import Outcome
+from nats_sinks.store.destination import Verdict
+from nats_sinks.store.verdicts import Earlier, Holder, Known, identities_of
+from nats_sinks_sql.rows import fit
+from nats_sinks_sql.statements import IN_LIST
+from nats_sinks_sql.storage import SqlStorage
+
+
+def known_of(storage: SqlStorage, batch: Batch) -> Known:
+    deliveries, holders = {}, {}
+    wanted = set(batch.delivery_ids())
+    for stream in set(batch.streams):
+        sequences = sorted({sequence for each, sequence, _ in wanted if each == stream})
+        rows = _select_in(storage, storage.sql.deliveries, sequences, fit(stream))
+        for log, index, size, sequence, at_ns, status, reason, detail in rows:
+            if (stream, sequence, at_ns) in wanted:
+                ref = _signed(storage, Ref(log, index), size)
+                deliveries[stream, sequence, at_ns] = Earlier(ref, Outcome(Verdict(status), reason, detail))
+    rows = _select_in(storage, storage.sql.claims, sorted(set(identities_of(batch))))
+    for log, index, size, identity, content in rows:
+        holders[identity] = Holder(_signed(storage, Ref(log, index), size), content)
+    return Known(deliveries, holders)
+
+
+def _select_in(storage: SqlStorage, sql: str, values: Sequence[object], *binds: object) -> Iterator[Any]:
+    for start in range(0, len(values), IN_LIST):
+        some = list(values[start : start + IN_LIST])
+        yield from storage.select(sql, *binds, *some, *[some[0]] * (IN_LIST - len(some)))
+
+
+def _signed(storage: SqlStorage, ref: Ref, signed_size: int | None) -> Ref:
+    if ref.index >= (signed_size or 0):
+        raise unsigned_rows(storage, ref.log, signed_size or 0)
+    return ref
+
+
+def unsigned_rows(storage: SqlStorage, log: str, signed_size: int) -> StoreUnavailable:
+    """Such rows hold a unique key that the message's real record needs, and the daemon may not delete them."""
+    schema = storage.dialect.schema
+    return StoreUnavailable(
+        f"{storage.describe()} has rows that no commit signs, in the way of messages that are not stored. "
+        f"Have the owner move them out of {schema.events.name} and {schema.keys.name}: "
+        f"they are those WHERE LOG_ID = '{log}' AND LOG_INDEX >= {signed_size}."
+    )
+
+
+def has_unsigned_rows(storage: SqlStorage, log: str) -> bool:
+    [(last,)] = storage.select(storage.sql.last_row, log)
+    head = storage.head(log)  # After the rows, since a commit appears together with its own.
+    return last is not None and last >= (head.size if head else 0)
+
+
+def latest(storage: SqlStorage, stream: str) -> tuple[int, int] | None:
+    sizes = {log: head.size for log in storage.logs() if (head := storage.head(log))}
+    recent = (storage.select(storage.sql.recent, log, fit(stream), size) for log, size in sizes.items())
+    return max(((at_ns, sequence) for rows in recent for at_ns, sequence in rows), default=None)
+
+
+def sequences(storage: SqlStorage, stream: str, first: int, last: int, since_ns: int) -> list[ranges.Range]:
+    return ranges.merge(storage.select(storage.sql.sequence_runs, fit(stream), first, last, since_ns))
