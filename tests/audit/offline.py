@@ -5,13 +5,19 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 
 from nats_sinks.admission.admit import Admission
+from nats_sinks.audit.keys import ReaderKeys
+from nats_sinks.audit.search import Search
+from nats_sinks.audit.selection import Selection
 from nats_sinks.audit.verify import verify
 from nats_sinks.records.envelope import Delivery
 from nats_sinks.store.plugins import open_store
+from nats_sinks.store.reader import OnDamage
 from tests.support.site import Site, message
 
 EPOCH_NS = 1_700_000_000 * 10**9
 """2023-11-14T22:13:20Z. Message n reaches JetStream n seconds later."""
+OPENING = 2
+"""A new log begins with this many notices: its store, and its indexing rules. A file has them in one batch."""
 
 
 def tracked(count, start=1):
@@ -78,3 +84,9 @@ def snapshot(directory):
 
 def json_lines(text):
     return [json.loads(line) for line in text.splitlines()]
+
+
+def all_rows(store):
+    """What `export` writes."""
+    with store.reader(OnDamage.SALVAGE) as reader:
+        yield from Search(reader, ReaderKeys(store.config)).in_log_order(Selection())

@@ -2,10 +2,10 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 from nats_sinks.audit.lineage import query_lineage
-from nats_sinks.audit.selection import Selection, scan
 from nats_sinks.audit.verify import verify
 from nats_sinks.ledger.note import Signer
 from nats_sinks.store.plugins import open_store
+from tests.audit.offline import all_rows
 from tests.support.site import numbered, wait_for
 
 
@@ -36,10 +36,10 @@ def test_readers_see_a_whole_prefix_while_the_daemon_writes(site):
     with ThreadPoolExecutor() as pool, open_store(site.config) as store:
         loading = pool.submit(load)
         try:
-            wait_for(lambda: any(map(store.head, store.storage.logs())))
+            wait_for(lambda: any(map(store.storage.head, store.storage.logs())))
             while len(sizes) < 8 and not loading.done():
                 assert verify(store).faults == []
-                exported = [record.stream_sequence for _, _, record in scan(store, Selection())]
+                exported = [record.stream_sequence for _, _, record in all_rows(store)]
                 assert exported == list(range(1, len(exported) + 1))
                 page = query_lineage(store, "subject", "events.test", limit=1000)["records"]
                 assert [each["stream_sequence"] for each in page][: len(exported)] == exported[:1000]

@@ -58,11 +58,14 @@ class GatedStore(FileStore):
     def __init__(self, *arguments):
         super().__init__(*arguments)
         self.entered, self.gate = threading.Event(), threading.Event()
+        append = self.log.append
 
-    def write_batch(self, records):
-        self.entered.set()
-        assert self.gate.wait(60)
-        return super().write_batch(records)
+        def gated(batch):
+            self.entered.set()
+            assert self.gate.wait(60)
+            return append(batch)
+
+        self.log.append = gated
 
 
 @contextmanager

@@ -6,9 +6,9 @@ from hashlib import sha256
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from nats_sinks.audit.logs import LogReader
 
 from nats_sinks.audit.bundle import parse_bundle
+from nats_sinks.audit.subtrees import SubtreeRoots
 from nats_sinks.ledger.proofs import Proof, consistency_spans, inclusion_spans, verify_consistency, verify_inclusion
 from tests.audit.offline import OfflineSite
 from tests.support.site import shared_data
@@ -102,11 +102,13 @@ def test_a_store_gives_the_rfcs_proofs_wherever_its_batches_end(tmp_path):
     site = OfflineSite(tmp_path)
     site.fill(1, 2, 5, 8, 1, 3, 13, 2)
     with site.open() as store:
-        [log], reader = store.storage.logs(), LogReader(store)
+        [log] = store.storage.logs()
+        roots = SubtreeRoots(store.storage, log)
         leaves = [sha256(b"\0" + line).digest() for batch in store.storage.batches(log) for line in batch.lines]
-        for n in range(35):
-            assert reader.roots(log, inclusion_spans(n, 35)) == rfc_path(n, leaves)
-            assert reader.roots(log, consistency_spans(n + 1, 35)) == rfc_subproof(n + 1, leaves)
+        assert len(leaves) == 37
+        for n in range(37):
+            assert roots.of(inclusion_spans(n, 37)) == rfc_path(n, leaves)
+            assert roots.of(consistency_spans(n + 1, 37)) == rfc_subproof(n + 1, leaves)
 
 
 @given(st.integers(0, 2**63 - 1), HASHES, st.text(min_size=1))

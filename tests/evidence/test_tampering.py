@@ -4,14 +4,13 @@ import shutil
 from contextlib import suppress
 
 import pytest
-from nats_sinks.audit.logs import LogReader
-from nats_sinks.audit.receipts import receipt_for
 
 from nats_sinks.errors import CustodyError
 from nats_sinks.ledger.tree import leaf_hashes
 from nats_sinks.records.record import Ref, Tombstone, decode_entry, delivery_id
-from nats_sinks.store.contract import Erasure
+from nats_sinks.store.log import Erasure
 from nats_sinks.store.plugins import open_store
+from nats_sinks.store.receipts import Item, receipt_for
 from nats_sinks.store.state import State
 from nats_sinks_file import appender, index
 from tests.audit.offline import tracked
@@ -35,26 +34,26 @@ def entomb(config, place, receipt=None):
     """Erase an entry. It points at the entry `receipt`, or else at a receipt signed under `config`."""
     with open_store(config) as store, store.log.maintenance():
         log = store.storage.logs()[0]
-        record = decode_entry(line := LogReader(store).line(Ref(log, place)))
+        record = decode_entry(line := store.log.reader().line(Ref(log, place)))
         tombstone = Tombstone(place, "erased", *delivery_id(record), False, leaf_hashes([line])[0], Ref(log, receipt))
         if receipt is None:
-            [tombstone.receipt] = store.log.add_notices([receipt_for(log, [tombstone], [])])
+            [tombstone.receipt] = store.log.add_notices([receipt_for(log, [Item.of(tombstone)], rules=[])])
         store.log.erase(log, [Erasure(record, tombstone)])
 
 
 def borrow_a_receipt(site):
-    entomb(site.config, 3)
+    entomb(site.config, 5)
     run(site, "verify")
-    entomb(site.config, 4, receipt=12)
+    entomb(site.config, 6, receipt=14)
 
 
 def reorder(site):
     if isinstance(site, SqlSite):
-        for old, new in (3, 99), (4, 3), (99, 4):
+        for old, new in (5, 99), (6, 5), (99, 6):
             site.sql(f"UPDATE {{T}} SET LOG_INDEX = {new} WHERE LOG_INDEX = {old}")
     else:
-        first, second, *rest = site.segments()[1].read_bytes().splitlines(keepends=True)
-        site.segments()[1].write_bytes(b"".join([second, first, *rest]))
+        first, second, *rest = site.segments()[2].read_bytes().splitlines(keepends=True)
+        site.segments()[2].write_bytes(b"".join([second, first, *rest]))
 
 
 def insert(site):
@@ -62,7 +61,7 @@ def insert(site):
     if not isinstance(site, SqlSite):  # Into the middle: at the end it would be a torn tail.
         *lines, forged = site.segments()[-1].read_bytes().splitlines(keepends=True)
         site.segments()[-1].write_bytes(b"".join(lines))
-        site.segments()[1].write_bytes(forged + site.segments()[1].read_bytes())
+        site.segments()[2].write_bytes(forged + site.segments()[2].read_bytes())
 
 
 def sign_again(site):
@@ -72,10 +71,10 @@ def sign_again(site):
 
 def remove_a_segment(site):
     if isinstance(site, SqlSite):
-        site.sql("DELETE FROM {T} WHERE LOG_INDEX BETWEEN 3 AND 5")
-        site.sql("DELETE FROM {T}_COMMITS WHERE FIRST_INDEX = 3")
+        site.sql("DELETE FROM {T} WHERE LOG_INDEX BETWEEN 5 AND 7")
+        site.sql("DELETE FROM {T}_COMMITS WHERE FIRST_INDEX = 5")
     else:
-        site.segments()[1].unlink()
+        site.segments()[2].unlink()
 
 
 def remove_the_log(site):
@@ -85,18 +84,19 @@ def remove_the_log(site):
         path.unlink()
 
 
+# The log opens with two notices, so message n is entry n + 1.
 HARMS = {
-    "edit": (lambda site: site.edit(5, b'{"n":5}', b'{"n":6}'), "entry 4: edited"),
-    "edit in the last batch": (lambda site: site.edit(12, b'{"n":12}', b'{"n":13}'), "entry 11: edited"),
-    "delete": (lambda site: site.delete(5), "entry 4: removed"),
+    "edit": (lambda site: site.edit(5, b'{"n":5}', b'{"n":6}'), "entry 6: edited"),
+    "edit in the last batch": (lambda site: site.edit(12, b'{"n":12}', b'{"n":13}'), "entry 13: edited"),
+    "delete": (lambda site: site.delete(5), "entry 6: removed"),
     "insert": (insert, "added|belongs to no log"),
     "reorder": (reorder, "out of order"),
-    "truncate": (lambda site: site.truncate(10), "though it had 12"),
-    "tombstone": (lambda site: entomb(site.config, 4, receipt=0), "entry 4: erased without a receipt"),
-    "tombstone with another's receipt": (borrow_a_receipt, "entry 4: erased without a receipt"),
-    "tombstone with a forged receipt": (lambda site: entomb(forger(site), 4), "not a trusted key"),
+    "truncate": (lambda site: site.truncate(10), "though it had 14"),
+    "tombstone": (lambda site: entomb(site.config, 6, receipt=0), "entry 6: erased without a receipt"),
+    "tombstone with another's receipt": (borrow_a_receipt, "entry 6: erased without a receipt"),
+    "tombstone with a forged receipt": (lambda site: entomb(forger(site), 6), "not a trusted key"),
     "another key": (sign_again, "not a trusted key"),
-    "segment removed": (remove_a_segment, "entries 3-5: removed"),
+    "segment removed": (remove_a_segment, "entries 5-7: removed"),
     "log removed": (remove_the_log, "it is missing"),
 }
 
@@ -158,9 +158,9 @@ def test_an_appended_record_is_still_mentioned_once_a_restart_has_moved_it_aside
 
 def test_a_forged_tombstone_gets_no_proof(site):
     write(site.config, tracked(3))
-    entomb(site.config, 1, receipt=0)
+    entomb(site.config, 3, receipt=0)
     log = ask(site, "checkpoint")["checkpoints"][0]["log"]
-    assert "no receipt" in run(site, "prove", "--record", f"{log}:1", code=1).stderr
+    assert "no receipt" in run(site, "prove", "--record", f"{log}:3", code=1).stderr
 
 
 @pytest.mark.parametrize("hidden", ["m-2", index.notice_key("hold")])

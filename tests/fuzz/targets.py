@@ -19,8 +19,8 @@ from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.ledger.note import Checkpoint, Signer, Verifier, verify_note
 from nats_sinks.ledger.proofs import Proof
 from nats_sinks.ledger.tree import Tree, leaf_hashes
+from nats_sinks.records.batch import stamped
 from nats_sinks.records.envelope import Delivery
-from nats_sinks.records.packed import pack, stamped
 from nats_sinks.records.record import Notice, Record, Ref, Tombstone, decode_entry
 from nats_sinks_file.recovery import read_tail
 from nats_sinks_file.segments import COMMIT_PREFIX, LogFiles, segment_at
@@ -72,7 +72,7 @@ def _refuse(constant):
 def _round_trip(subject, headers, body):
     delivery = Delivery(subject, headers, body, "S", 1, 1, "C", 1, 1)
     record = _admission().admit(delivery)
-    (line,) = stamped(pack([delivery], [record]), 5, 7)
+    (line,) = stamped([record.line()], 5, 7)
     record.log_index, record.stored_at_ns = 5, 7
     assert line == record.line()
     assert not re.search(b"[\0\r\n]", line)

@@ -86,12 +86,12 @@ HANGING_DISK = patched("""
 import time
 from pathlib import Path
 from nats_sinks.daemon import health
-from nats_sinks_file import FileStore
+from nats_sinks_file.log import FileLog
 health.STORE_SLOW_SECONDS = health.STORE_STUCK_SECONDS = 0.5
-write = FileStore.write_batch
-def hanging(store, records):
-    while Path(store.describe()).with_name("hang").exists():
+write = FileLog.append
+def hanging(log, batch):
+    while Path(log.storage.describe()).with_name("hang").exists():
         time.sleep(0.02)
-    return write(store, records)
-FileStore.write_batch = hanging
+    return write(log, batch)
+FileLog.append = hanging
 """)

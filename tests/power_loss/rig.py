@@ -4,8 +4,6 @@ from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
 
-from nats_sinks.records.packed import pack
-
 from nats_sinks.audit.retention import erasure
 from nats_sinks.audit.verify import verify
 from nats_sinks.errors import StoreUnavailable
@@ -56,18 +54,12 @@ class Rig:
         if store:
             store.stop()
 
-    def write(self, *sequences, packed=True):
+    def write(self, *sequences):
         if not self._store:
             self.start()
         records = [copy(self._records[each - 1]) for each in sequences]
-        if packed:
-            self._store.write_packed(pack([each.delivery() for each in records], records))
-        else:
-            self._store.write_batch(records)
+        self._store.write_batch(records)
         self.promised = self.promised._replace(stored=self.promised.stored | {*sequences})
-
-    def write_unpacked(self, *sequences):
-        self.write(*sequences, packed=False)
 
     def keep_secret(self):
         open_store(self.config).state.ensure_file("secret", b"secret")

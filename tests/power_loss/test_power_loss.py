@@ -25,7 +25,7 @@ class Scenario(NamedTuple):
 STOP = ("stop",)
 SCENARIOS = {
     "first start": Scenario([], [("write", 1, 2), ("keep_secret",), STOP]),
-    "commit": Scenario([("write", 1), STOP], [("write", 2, 3), ("write", 3, 4), ("write_unpacked", 5), STOP]),
+    "commit": Scenario([("write", 1), STOP], [("write", 2, 3), ("write", 3, 4), ("write", 5), STOP]),
     "roll": Scenario([("write", 1), STOP], [("write", 2, 3), ("write", 4), STOP], segment_bytes=1),
     "recovery": Scenario([("write", 1), STOP, ("tear", 2, 3)], [("write", 2, 3), STOP]),
     "key rotation": Scenario([("write", 1), STOP], [("rotate_key",), ("write", 2), STOP]),

@@ -8,8 +8,8 @@ from msgspec.structs import replace
 from nats_sinks.admission.admit import Admission
 from nats_sinks.common.strictjson import decode_objects, deeper_than, encode
 from nats_sinks.config.load import config_from
+from nats_sinks.records.batch import Batch, stamped
 from nats_sinks.records.envelope import Delivery
-from nats_sinks.records.packed import pack, stamped
 from nats_sinks.records.payload import MAX_JSON_LEVELS
 from nats_sinks.records.record import decode_entry
 
@@ -111,8 +111,8 @@ def test_a_message_gets_the_same_record_whatever_came_before_it_or_with_it(messa
 @given(
     BLOCKS, BODIES | st.just(b'{"log_index":0,"stored_at_ns":0,"a":1}'), st.integers(0, 2**40), st.integers(0, 2**63)
 )
-def test_stamping_a_packed_record_gives_the_line_that_encoding_it_would(headers, body, index, at_ns):
+def test_stamping_an_encoded_record_gives_the_line_that_encoding_it_would(headers, body, index, at_ns):
     record = ADMISSION.admit(delivery := Delivery(b"s", headers, body, "S", 1, 2, "c", 3, 4))
-    packed = pack([delivery], [record])
-    assert encode(packed[0].record()) == encode(record)
-    assert stamped(packed, index, at_ns) == [encode(replace(record, log_index=index, stored_at_ns=at_ns))]
+    batch = Batch.of([record], lambda records, lines: [None], [delivery])
+    assert encode(batch.record(0)) == encode(record)
+    assert stamped(batch.lines, index, at_ns) == [encode(replace(record, log_index=index, stored_at_ns=at_ns))]

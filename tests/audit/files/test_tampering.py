@@ -5,8 +5,8 @@ import pytest
 from nats_sinks.audit import verify as verify_module
 from nats_sinks.audit.export import write_lines
 from nats_sinks.audit.lineage import query_lineage
-from nats_sinks.audit.selection import Selection, scan
 from nats_sinks.errors import IntegrityError
+from tests.audit.offline import all_rows
 from tests.support.site import message
 
 
@@ -93,7 +93,7 @@ def test_a_flip_of_any_byte_is_caught_and_crashes_no_reader(offline, monkeypatch
             assert not verify_module.verify(store, keys).ok, at
             with suppress(IntegrityError):
                 query_lineage(store, "subject", "events.test")
-                write_lines(scan(store, Selection()), output, wire=True)
+                write_lines(all_rows(store), output, wire=True)
 
 
 def test_readers_say_that_they_left_a_damaged_line_out(offline, segments):
