@@ -14,6 +14,7 @@ ROOT = Path(__file__).parents[2]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 # The other pages' commands run in tests/developers, tests/operations and tests/sql.
 RUN_HERE = ["README.md", "docs/operating.md", "docs/admission.md", "docs/auditing.md", "docs/retention.md"]
+RUN_HERE += ["docs/selecting.md"]
 
 
 def commands_in(page):
