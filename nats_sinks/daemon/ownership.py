@@ -5,6 +5,7 @@ A consumer remembers what it has delivered. Given to another store, it would lea
 
 import logging
 import re
+from typing import NamedTuple
 
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError, IntegrityError
@@ -14,21 +15,36 @@ from nats_sinks.records.record import Notice
 from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.store import Store
 
-_TAG = re.compile(r"\s*\[nats-custody store ([0-9a-f]+)\]")
+_TAG = re.compile(r"\s*\[nats-custody store ([0-9a-f]+)(?:, change ([0-9]{1,9}))?\]")
 
 logger = logging.getLogger(__name__)
 
 
+class _Tag(NamedTuple):
+    store: str
+    changes: int
+    """How often the consumer has gone to another store. Accepting one change must not accept a later one."""
+
+    def __str__(self) -> str:
+        change = f", change {self.changes}" if self.changes else ""
+        return f"[nats-custody store {self.store}{change}]"
+
+
+def _tag_of(consumer: ConsumerInfo) -> _Tag | None:
+    found = _TAG.search(consumer.config.get("description", ""))
+    return _Tag(found[1], int(found[2] or 0)) if found else None
+
+
 def other_store(store: Store, consumer: ConsumerInfo) -> str | None:
     """Return the store that has this consumer's earlier messages, if it is not this one, nor one that it replaces."""
-    tag = _TAG.search(consumer.config.get("description", ""))
-    if not (tag and consumer.done_through) or tag[1] == store.known_id():
+    tag = _tag_of(consumer)
+    if not (tag and consumer.done_through) or tag.store == store.known_id():
         return None
     if store.storage.exists():
         notices = Reader(store.storage, store.trusted_keys(), OnDamage.SKIP).notices("discontinuity")
-        if any(notice.data.get("replaces") == tag[1] for _, notice in notices):
+        if any((notice.data.get("replaces"), notice.data.get("changes")) == tag for _, notice in notices):
             return None
-    return tag[1]
+    return tag.store
 
 
 def refuse_other_store(store: Store, consumer: ConsumerInfo) -> None:
@@ -48,7 +64,10 @@ def refuse_other_store(store: Store, consumer: ConsumerInfo) -> None:
 async def name_store(consumer: Consumer, config: Config, store_id: str) -> None:
     """Put the store's identity in the consumer's description, after whatever else that says."""
     before = consumer.info.config.get("description", "")
-    description = f"{_TAG.sub('', before)} [nats-custody store {store_id}]".strip()
+    tag = _tag_of(consumer.info) or _Tag(store_id, 0)
+    if tag.store != store_id:
+        tag = _Tag(store_id, tag.changes + 1)
+    description = f"{_TAG.sub('', before)} {tag}".strip()
     if description != before and config.consumer_management.mode != "bind_only":
         try:
             await consumer.set_description(description)
@@ -63,4 +82,5 @@ async def look_up_consumer(config: Config) -> ConsumerInfo | None:
 
 def replacement(other: str, consumer: ConsumerInfo) -> Notice:
     why = f"the consumer had delivered its messages up to #{consumer.done_through} to the store {other}"
-    return Notice.of("discontinuity", log=None, why=why, expected=None, found=None, replaces=other)
+    _, changes = _tag_of(consumer) or _Tag(other, 0)
+    return Notice.of("discontinuity", log=None, why=why, expected=None, found=None, replaces=other, changes=changes)

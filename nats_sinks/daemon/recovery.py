@@ -3,7 +3,6 @@
 import asyncio
 import logging
 from collections.abc import Iterator
-from contextlib import suppress
 
 from nats_sinks.audit.retention.book import restore_holds
 from nats_sinks.audit.retention.eraser import Eraser, was_interrupted
@@ -39,8 +38,10 @@ def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]
     """Yield what was done, a line at a time."""
     other = consumer = None
     if consent.accept:
-        with suppress(CustodyError):  # A store can be recovered without the server.
+        try:
             consumer = asyncio.run(ownership.look_up_consumer(store.config))
+        except CustodyError as error:  # A store can be recovered without the server.
+            logger.warning("Cannot ask the server whether the consumer belongs to another store. %s", error)
         other = consumer and ownership.other_store(store, consumer)
     if not (other or store.saved_here()):
         store.require_logs()  # Or a mistyped path would become a new store.
