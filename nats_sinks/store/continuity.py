@@ -11,9 +11,11 @@ from nats_sinks.ledger.commit import Commit
 from nats_sinks.ledger.note import Verifier
 from nats_sinks.records.record import Notice
 from nats_sinks.store.checks import read_batch
-from nats_sinks.store.identity import Identity, describe_foreign, identify
+from nats_sinks.store.identity import Identity, describe_foreign, identify, is_table
 from nats_sinks.store.state import SavedCheckpoint, State
 from nats_sinks.store.storage import Storage
+
+_DISPLACED = "a place that another store has taken"
 
 
 class Break(NamedTuple):
@@ -52,10 +54,13 @@ class Continuity:
         for saved in self.identity.elsewhere:
             original = saved.locations[0]
             is_there = self.storage.has_log_at(original, saved.log)
-            if is_there or (is_there is None and saved.store):
+            if is_there is None and original != _DISPLACED:  # What cannot be seen from here may still be there.
+                is_there = saved.store is not None or is_table(original)
+            if is_there:
                 raise IntegrityError(
                     f"{self.storage.describe()} is a copy of the store in {original}, and a copy is never written. "
-                    "If it is to replace that one, run `nats-sink recover CONFIG --moved`."
+                    "If it is that store under another name, or is to replace it, run "
+                    "`nats-sink recover CONFIG --moved`."
                 )
 
     def breaks(self, known: Sequence[tuple[str, str]] = ()) -> list[Break]:
@@ -115,11 +120,17 @@ class Continuity:
         Returns what to tell the operator.
         """
         locations, done = self.storage.locations(), []
+        # Another store that was here may live on elsewhere, so its checkpoints stay, and only lose their place.
+        displaced = {log: saved for log, saved in self.identity.saved.items() if saved.store not in (None, store_id)}
+        for saved in displaced.values():
+            self.state.save_checkpoint(replace(saved, locations=(_DISPLACED,)))
         for each in breaks:
-            self.state.save_checkpoint(SavedCheckpoint(each.log, store_id, locations, each.found, closed=True))
+            if each.log not in displaced:
+                self.state.save_checkpoint(SavedCheckpoint(each.log, store_id, locations, each.found, closed=True))
             done.append(f"Closed log {each.log} and recorded the discontinuity: {each.why}.")
         for log, saved in self.state.saved_checkpoints().items():
-            if log in self.identity.saved and (saved.store, saved.locations) != (store_id, locations):
+            is_ours = log in self.identity.saved and log not in displaced
+            if is_ours and (saved.store, saved.locations) != (store_id, locations):
                 self.state.save_checkpoint(replace(saved, store=store_id, locations=locations))
         if self.identity.elsewhere:
             before = self.identity.elsewhere[0].locations[0]

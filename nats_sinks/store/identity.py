@@ -1,5 +1,6 @@
 """Which store a set of logs is, and what the state directory knows of it. Paths and DSNs are only locations."""
 
+import re
 import secrets
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from nats_sinks.store.state import SavedCheckpoint
 from nats_sinks.store.storage import Storage
 
 KIND = "store"
+
+_LOOPBACK = re.compile(r"(?<=[ /])(localhost|127\.0\.0\.1|\[?::1\]?)(?=[:/])")
 
 
 def new_store_id() -> str:
@@ -39,6 +42,22 @@ class Identity:
                     yield log, why
 
 
+def was_written_at(storage: Storage, saved: SavedCheckpoint) -> bool:
+    """Say whether the checkpoint was saved for this place."""
+    if saved.store is None and _respelled(saved.locations[0]) == _respelled(storage.describe()):
+        return True
+    return any(map(storage.is_at, saved.locations))
+
+
+def is_table(location: str) -> bool:
+    return ", table " in location
+
+
+def _respelled(location: str) -> str:
+    """Version 1 kept a database's address only as the config spelled it. Drop what cannot make it another."""
+    return _LOOPBACK.sub("localhost", location.lower()) if is_table(location) else location
+
+
 def identify(storage: Storage, all_saved: Mapping[str, SavedCheckpoint]) -> Identity:
     """Read `all_saved` before calling: it only lags the store, also while workers write."""
     # Signatures are for the caller to check. A store keeps its identity when its key is lost.
@@ -52,7 +71,7 @@ def identify(storage: Storage, all_saved: Mapping[str, SavedCheckpoint]) -> Iden
             adopted |= dict.fromkeys(notice.data.get("adopts", ()), own[ref.log])
         else:
             closed.add(notice.data.get("log"))
-    here = {log: saved for log, saved in all_saved.items() if any(map(storage.is_at, saved.locations))}
+    here = {log: saved for log, saved in all_saved.items() if was_written_at(storage, saved)}
     known = {log: saved.store for log, saved in all_saved.items() if saved.store} | adopted | own
     present = {log: known[log] for log in reader.heads if log in known}
     # Among several, ours is the one that was written here. An emptied store is still the one that it was.

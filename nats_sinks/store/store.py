@@ -16,7 +16,7 @@ from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Record
 from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.contract import Outcome, Sink
-from nats_sinks.store.identity import Identity, describe_foreign, identify
+from nats_sinks.store.identity import Identity, describe_foreign, identify, was_written_at
 from nats_sinks.store.log import Log
 from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.state import SavedCheckpoint, State
@@ -76,7 +76,7 @@ class Store(Sink):
 
     def saved_here(self) -> list[SavedCheckpoint]:
         """Return the state directory's checkpoints of whichever store was last written at this place."""
-        return [saved for saved in self._saved_checkpoints().values() if any(map(self.storage.is_at, saved.locations))]
+        return [saved for saved in self._saved_checkpoints().values() if was_written_at(self.storage, saved)]
 
     def known_id(self) -> str | None:
         """Return the store's identity, also if all of the store is gone."""
