@@ -43,7 +43,9 @@ class Continuity:
     def __init__(self, storage: Storage, state: State, consent: Consent = Consent()) -> None:
         self.storage, self.state, self._consent = storage, state, consent
         self.identity: Identity = identify(storage, state.saved_checkpoints())
-        self.closed = {log for log, saved in self.identity.saved.items() if saved.closed}
+        self._accepted = {log for log, saved in self.identity.saved.items() if saved.closed}
+        self.closed = self._accepted | self.identity.closed
+        """No writer adds to these. Only the state directory's word spares one its checks."""
         for log, why in self.identity.foreign.items():
             raise IntegrityError(f"Cannot write to {storage.describe()}. {describe_foreign(log, why)}.")
         if not consent.moved:
@@ -73,7 +75,7 @@ class Continuity:
         # The keys are read last: a worker that starts with us makes its key before its first commit.
         trusted, has_key = self.state.trusted_keys(), self.state.signer() is not None
         for log, head in heads.items():
-            if head and log not in reasons and log not in self.closed:
+            if head and log not in reasons and log not in self._accepted:
                 lost_key = f"its signing key, {self.state.key_file}, is missing"
                 if why := self._head_fault(log, head, trusted) if has_key else lost_key:
                     reasons[log] = why
@@ -110,7 +112,7 @@ class Continuity:
         """Return what the writer of `log` commits first. Discontinuities go into a new log, never a broken one."""
         notices = []
         if log not in self.identity.named:
-            others = [each for each in self.storage.logs() if each != log and each not in self.identity.named]
+            others = [each for each in self.storage.logs() if each != log]
             notices.append(Notice.of("store", id=store_id, adopts=others))
         return notices + [Notice.of("discontinuity", **each._asdict()) for each in breaks]
 

@@ -32,11 +32,21 @@ class Identity:
     """The state directory's checkpoints of this store, and of whichever store was last written at this place."""
     elsewhere: list[SavedCheckpoint]
     """Those of them that were saved at another place: this store is a copy, or was moved."""
+    closed: frozenset[str]
+    """The logs that a `discontinuity` notice names. Another host's state directory may not know of it."""
+    expected: frozenset[str]
+    """The logs that a `store` notice found beside it, and whose loss nobody has accepted."""
 
     def rollbacks(self, storage: Storage, *, copy: bool = False) -> Iterator[tuple[str, str]]:
-        """Yield each log that has not grown from its saved checkpoint, and how. A copy may only be behind."""
+        """Yield each log that has not grown from its saved checkpoint, and how, and each that is gone.
+
+        A copy may only be behind.
+        """
+        absent = self.expected.difference(storage.logs()) if self.expected else frozenset()
+        for log in sorted(absent):
+            yield log, "it is missing, though a later log names it"
         for log, saved in self.saved.items():
-            if saved.checkpoint and (why := contradiction(storage, log, saved.checkpoint)):
+            if log not in absent and saved.checkpoint and (why := contradiction(storage, log, saved.checkpoint)):
                 head = storage.head(log)
                 if not copy or (head and head.size >= Checkpoint.parse(saved.checkpoint).size):
                     yield log, why
@@ -64,13 +74,16 @@ def identify(storage: Storage, all_saved: Mapping[str, SavedCheckpoint]) -> Iden
     reader = Reader(storage, (), OnDamage.SKIP)
     own: dict[str, str] = {}
     adopted: dict[str, str] = {}
-    closed = set()
+    closed: set[str] = set()
+    lost: set[str] = set()
     for ref, notice in reader.notices(KIND, "discontinuity"):
         if notice.kind == KIND:
             own[ref.log] = str(notice.data.get("id"))
             adopted |= dict.fromkeys(notice.data.get("adopts", ()), own[ref.log])
-        else:
-            closed.add(notice.data.get("log"))
+        elif log := notice.data.get("log"):
+            closed.add(log)
+            if not notice.data.get("found"):
+                lost.add(log)
     here = {log: saved for log, saved in all_saved.items() if was_written_at(storage, saved)}
     known = {log: saved.store for log, saved in all_saved.items() if saved.store} | adopted | own
     present = {log: known[log] for log in reader.heads if log in known}
@@ -92,7 +105,15 @@ def identify(storage: Storage, all_saved: Mapping[str, SavedCheckpoint]) -> Iden
         for log, each in all_saved.items()
         if log not in foreign and (log in here or log in reader.heads or (store_id and each.store == store_id))
     }
-    return Identity(store_id, frozenset(own), foreign, saved, [each for log, each in saved.items() if log not in here])
+    return Identity(
+        id=store_id,
+        named=frozenset(own),
+        foreign=foreign,
+        saved=saved,
+        elsewhere=[each for log, each in saved.items() if log not in here],
+        closed=frozenset(closed),
+        expected=frozenset(log for log, store in adopted.items() if store == store_id and log not in lost),
+    )
 
 
 def describe_foreign(log: str, why: str) -> str:

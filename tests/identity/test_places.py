@@ -6,7 +6,7 @@ import pytest
 
 from nats_sinks.errors import IntegrityError
 from tests.audit.offline import snapshot, tracked
-from tests.evidence.helpers import WITHOUT_ORACLE, as_outsider, ask, backed_up, run, write
+from tests.evidence.helpers import TABLES, WITHOUT_ORACLE, as_outsider, ask, backed_up, run, write
 from tests.identity.helpers import (
     COUNT,
     EVERY_READER,
@@ -229,3 +229,36 @@ def test_a_lost_key_is_accepted_and_every_reader_goes_on(any_site):
     assert_grows(site, COUNT + 1)
     assert failures(site, among=BUT_THE_REPORT - {"prove"}) == {}
     assert len(ask(site, "hold list")["holds"]) == 1
+
+
+def start_second_log(site):
+    write(site.config, tracked(6))
+    site.truncate(4)
+    run(site, "recover", "--accept")
+    assert_grows(site, 4)
+    return logs(site)[0]
+
+
+@WITHOUT_ORACLE
+def test_a_closed_log_stays_closed_for_a_state_directory_that_never_heard_of_it(any_site):
+    start_second_log(any_site)
+    before = ask(any_site, "verify")["logs"][0]
+    shutil.rmtree(any_site.state / "logs")
+    assert_grows(any_site, 5)
+    assert ask(any_site, "verify")["logs"][0] == before
+
+
+@WITHOUT_ORACLE
+def test_a_whole_log_that_is_gone_shows_without_the_state_directory(any_site):
+    site = any_site
+    first = start_second_log(site)
+    if isinstance(site, SqlSite):
+        for table in TABLES:
+            site.sql(f"DELETE FROM {table} WHERE LOG_ID = '{first}'")
+    for path in site.store.glob(f"{first}.*"):
+        path.unlink()
+    shutil.rmtree(site.state / "logs")
+    assert_all_fail(site, first)
+    assert first in run(site, "export", "--copy", code=1).stderr
+    run(site, "recover", "--accept")
+    assert ask(site, "verify")["records"] == 1
