@@ -75,7 +75,7 @@ class Reader:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *exception: object) -> None:
-        if kind is None:
+        if kind is None or kind is CustodyError:  # "No such record" must not hide the damage that caused it.
             self.finish()
 
     def finish(self) -> None:

@@ -57,6 +57,13 @@ class Statements:
             f"SELECT FIRST_INDEX, TREE_SIZE FROM {commits} WHERE LOG_ID = ? AND FIRST_INDEX <= ? "
             "ORDER BY FIRST_INDEX DESC FETCH FIRST 1 ROWS ONLY"
         )
+        self.first_commit = f"SELECT MIN(FIRST_INDEX) FROM {commits} WHERE LOG_ID = ?"
+        self.outer_batches = [
+            f"SELECT FIRST_INDEX, TREE_SIZE FROM {commits} WHERE LOG_ID = ? AND NOTICE_KIND IS NULL "
+            f"AND NOTICE_JSON IS NULL ORDER BY FIRST_INDEX {direction} FETCH FIRST 1 ROWS ONLY"
+            for direction in ("ASC", "DESC")
+        ]
+        self.count_rows = f"SELECT COUNT(*) FROM {events} WHERE LOG_ID = ? AND LOG_INDEX >= ? AND LOG_INDEX < ?"
         self.last_row = f"SELECT MAX(LOG_INDEX) FROM {events} WHERE LOG_ID = ?"
         self.record_time = f"SELECT STORED_AT_EPOCH_NS FROM {events} WHERE LOG_ID = ? AND LOG_INDEX = ?"
         self.counts = f"SELECT STATUS, REPLAYED, COUNT(*) FROM {events} GROUP BY STATUS, REPLAYED"

@@ -133,6 +133,16 @@ class SqlStorage(Storage):
             numbered = sorted(numbered + self.select(self.sql.notices_in, *span), key=itemgetter(0))
         return [line for _, line in numbered]
 
+    def absent(self, log: str) -> list[str]:
+        """Look at both ends, where a DELETE by age or a TRUNCATE shows. A hole between them takes a full read."""
+        [(first,)] = self.select(self.sql.first_commit, log)
+        parts = [f"its entries 0-{first - 1}"] if first else []
+        for start, stop in sorted({tuple(row) for sql in self.sql.outer_batches for row in self.select(sql, log)}):
+            [(count,)] = self.select(self.sql.count_rows, log, start, stop)
+            if count < stop - start:
+                parts.append(f"rows among its entries {start}-{stop - 1}, and perhaps more. Put them back")
+        return parts
+
     # What is derived from them
 
     def candidates(self, field: str, values: Sequence[str], after: Ref | None) -> Iterator[Span]:

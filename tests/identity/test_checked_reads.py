@@ -139,8 +139,7 @@ def test_a_forged_tombstone_fails_whatever_would_read_the_record(any_site, recei
         any_site.sql(f"UPDATE {{T}} SET {changes} WHERE STREAM_SEQUENCE = 1", {"line": forged.decode()})
     else:
         any_site.edit(1, line, forged)
-    assert_all_fail(any_site, among=READ_THE_FIRST_RECORD)
-    assert_all_fail(any_site, "without a receipt", among={"export", "query-lineage", *PYTHON})
+    assert_all_fail(any_site, "without a receipt", among=READ_THE_FIRST_RECORD)
 
 
 @WITHOUT_ORACLE
@@ -174,3 +173,12 @@ def test_a_page_cursor_from_another_store_is_a_usage_error(any_site, selection):
         assert ask(any_site, "query-lineage", *selection, "--after", cursor)["records"]
     for each in cursor, f"{logs(any_site)[0]}:999":
         assert "first page" in run(any_site, "query-lineage", *selection, "--after", each, code=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("sql_site", "which"), [("postgres", "> 0"), ("postgres", "< 2"), ("oracle", "> 8")], indirect=["sql_site"]
+)
+def test_rows_deleted_from_either_end_fail_every_reader(sql_site, which):
+    fill(sql_site)
+    sql_site.sql(f"DELETE FROM {{T}} WHERE STREAM_SEQUENCE {which}")
+    assert_all_fail(sql_site, "lacks rows")
