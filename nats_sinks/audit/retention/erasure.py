@@ -13,6 +13,7 @@ from nats_sinks.audit.selection import without_values
 from nats_sinks.audit.verify import Fault, Verification, verify
 from nats_sinks.errors import IntegrityError
 from nats_sinks.store.artifact_files import Removal
+from nats_sinks.store.continuity import Continuity
 from nats_sinks.store.reader import Reader
 from nats_sinks.store.store import Store
 
@@ -46,7 +47,7 @@ def apply(
 ) -> Result:
     """Erase what has expired, or what the request means. The holds are respected either way."""
     store.require_logs()
-    store.log.probe()  # A copy is refused here, before anything is read or written.
+    Continuity(store.storage, store.state)  # It refuses a copy. Damage is left for `verify` to name.
     before = verify(store, (), progress, store.artifacts)
     eraser = Eraser(store, _logs_to_spare(before, accept_damage))
     if before.artifacts and not store.artifacts:
