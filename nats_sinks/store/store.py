@@ -115,6 +115,8 @@ class Store(Sink):
             problem = f"Log {log} in {self.describe()} was rolled back: {why}"
             if identity.elsewhere and not self.is_copy:
                 problem += ". If this is an older copy of the store, add --copy"
+            elif not reader.heads:
+                problem += ". No log is there at all: check the config's `sink`, and that its disk is mounted"
             reader.report(log, problem)
         if not reader.heads:
             reader.finish()
