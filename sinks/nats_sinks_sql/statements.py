@@ -33,10 +33,10 @@ class Statements:
 
         line_columns = columns(dialect.schema.events, "LOG_INDEX", "PAYLOAD_OFFSET", "PAYLOAD_JSON", "RECORD_JSON")
         commit = columns(dialect.schema.commits, "COMMIT_JSON")
-        heads = (
-            f"(SELECT c.LOG_ID, c.TREE_SIZE FROM {logs} l JOIN {commits} c ON c.LOG_ID = l.LOG_ID "
-            f"AND c.FIRST_INDEX = (SELECT MAX(x.FIRST_INDEX) FROM {commits} x WHERE x.LOG_ID = l.LOG_ID)) h"
-        )
+        # As a join, PostgreSQL may read every commit. DISTINCT makes it work a size out once a log, not once a row.
+        last_commit = f"SELECT MAX(x.FIRST_INDEX) FROM {commits} x WHERE x.LOG_ID = l.LOG_ID"
+        size = f"SELECT c.TREE_SIZE FROM {commits} c WHERE c.LOG_ID = l.LOG_ID AND c.FIRST_INDEX = ({last_commit})"
+        heads = f"(SELECT DISTINCT l.LOG_ID, ({size}) AS TREE_SIZE FROM {logs} l) h"
         self._find = (
             f"SELECT e.STORED_AT_EPOCH_NS, e.LOG_ID, e.LOG_INDEX FROM {events} e WHERE e.{{}} = ? AND {_after('e')}"
         )
