@@ -1,9 +1,11 @@
 """An optimizer's statistics hold sample values, and must not outlive an erasure."""
 
+import re
 from contextlib import closing
 
 import pytest
 
+from nats_sinks_sql import oracle
 from nats_sinks_sql.oracle import OracleDialect
 from nats_sinks_sql.postgres import PostgresDialect
 from nats_sinks_sql.statements import IN_LIST, Statements
@@ -44,13 +46,16 @@ def make_tables(site, *, sampled=False):
             site.sql(statement)
 
 
-def store_analyze_and_erase(site):
+def store_analyze_and_erase(site, *, code):
+    """`retention apply` exits 1 if it leaves traces."""
     act_as(site, "writer")
     site.drain(doomed(5))
     site.sql("ANALYZE {T}, {T}_KEYS")
     act_as(site, "retention")
     expire(site)
-    site.cli("retention apply", "--yes")
+    said = site.cli("retention apply", "--yes", code=code).stdout
+    assert "Erased 5 records" in said
+    assert ("may still hold erased values" in said) == (code == 1)
     site.sql("VACUUM FULL {T}, {T}_KEYS")
 
 
@@ -73,7 +78,7 @@ def follow(site, advice):
 
 def test_new_tables_are_never_sampled(site):
     make_tables(site)
-    store_analyze_and_erase(site)
+    store_analyze_and_erase(site, code=0)
     assert samples(site) == []
     seen = site.sql("SELECT attname FROM pg_stats WHERE tablename = lower('{T}_KEYS')", user="auditor")
     assert sorted(seen) == [("field_name",), ("log_id",), ("log_index",), ("stored_at_epoch_ns",)]
@@ -82,7 +87,7 @@ def test_new_tables_are_never_sampled(site):
 
 def test_the_owner_of_sampled_tables_clears_them_for_good(site):
     make_tables(site, sampled=True)
-    store_analyze_and_erase(site)
+    store_analyze_and_erase(site, code=1)
     assert samples(site)
     assert traces(site, OWNER) == []
     assert samples(site) == []
@@ -96,7 +101,7 @@ def test_the_owner_of_sampled_tables_clears_them_for_good(site):
 
 def test_the_retention_role_is_given_sql_that_clears_sampled_tables(site):
     make_tables(site, sampled=True)
-    store_analyze_and_erase(site)
+    store_analyze_and_erase(site, code=1)
     advice = traces(site, "retention")
     assert len(advice) == 2 and all(f"its owner, {OWNER}," in sentence for sentence in advice)
     assert samples(site)
@@ -109,7 +114,7 @@ def test_statistics_that_a_dba_added_are_cleared_or_named(site):
     make_tables(site)
     site.sql("CREATE INDEX {T}_TEXT ON {T} ((PAYLOAD_JSON ->> 'text'))")
     site.sql("CREATE STATISTICS {T}_PAIR ON SUBJECT, TRACK_ID FROM {T}")
-    store_analyze_and_erase(site)
+    store_analyze_and_erase(site, code=1)
     assert samples(site)
     assert traces(site, "retention")[0].endswith(f": ANALYZE {site.table};")
     [advice] = traces(site, OWNER)
@@ -126,6 +131,11 @@ def test_lookups_use_their_indexes_without_statistics(site):
         "SELECT 'log', n, 'stored', 'S', n, n, 0, n, 'T-' || n, '{}' FROM generate_series(1, 50000) n"
     )
     site.sql("INSERT INTO {T}_KEYS SELECT LOG_ID, LOG_INDEX, LOG_INDEX, 'track_id', TRACK_ID, TRACK_ID FROM {T}")
+    site.sql("INSERT INTO {T}_LOGS (LOG_ID) VALUES ('log')")
+    site.sql(
+        "INSERT INTO {T}_COMMITS (LOG_ID, FIRST_INDEX, TREE_SIZE, BATCH_BYTES, STORED_AT_EPOCH_NS, COMMIT_JSON) "
+        "SELECT LOG_ID, LOG_INDEX, LOG_INDEX + 1, 0, LOG_INDEX, '{}' FROM {T}"
+    )
     site.sql("ANALYZE {T}, {T}_KEYS")
     dialect, first_page = PostgresDialect(site.config.sink), [-1, -1, "0", "0", -1]
     sql = Statements(dialect)
@@ -134,15 +144,33 @@ def test_lookups_use_their_indexes_without_statistics(site):
             (sql.find_by_column("track_id"), ["T-7", *first_page]),
             (sql.find_by_key, ["T-7", "track_id", *first_page]),
             (sql.claims, [f"T-{n}" for n in range(IN_LIST)]),
+            (sql.deliveries, ["S", *range(IN_LIST)]),
         ):
             plan = str(session.select(f"EXPLAIN {query}", *binds))
-            assert "Index" in plan and "Seq Scan" not in plan
-            assert "Presorted Key" in plan or "ORDER BY" not in query  # A page must not read every match.
+            scanned = set(re.findall(r"Seq Scan on (\w+)", plan))
+            assert "Index" in plan and scanned <= {f"{site.table}_logs".lower()}  # That has one row for each worker.
+            assert "Presorted Key" in plan or "FETCH FIRST" not in query  # A page must not read every match.
 
 
-def test_oracle_names_statistics_that_it_cannot_rule_out(oracle_site):
+def test_oracle_retention_fails_while_an_erasable_column_has_statistics(oracle_site):
+    site = oracle_site
+    site.database.require_private()
+    site.drain(doomed(2))
+    expire(site)
+    gather = "INSERT INTO ALL_TAB_COL_STATISTICS VALUES (SYS_CONTEXT('USERENV', 'CURRENT_SCHEMA'), '{T}', :name, 'low')"
+    site.sql(gather, {"name": "LOG_INDEX"})
+    assert "Erased 2 records" in site.cli("retention apply", "--yes").stdout
+    site.sql(gather, {"name": "SUBJECT"})
+    said = site.cli("retention apply", "--yes", code=1).stdout
+    assert said.count("DELETE_TABLE_STATS") == 1 and f"DELETE_TABLE_STATS(USER, '{site.table}')" in said
+    site.sql("DELETE FROM ALL_TAB_COL_STATISTICS WHERE TABLE_NAME = '{T}'")
+    site.cli("retention apply", "--yes")
+
+
+def test_oracle_names_statistics_that_it_cannot_rule_out(oracle_site, monkeypatch):
     oracle_site.database.require_private()
     oracle_site.drain()
+    monkeypatch.setattr(oracle, "_SAMPLED_COLUMNS", oracle._SAMPLED_COLUMNS.replace("ALL_TAB_COL", "ABSENT"))
     with closing(OracleDialect(oracle_site.config.sink).connect(writing=True)) as session:
         advice = session.traces_of_erasure()
     assert len(advice) == 2 and f"DELETE_TABLE_STATS(USER, '{oracle_site.table}')" in advice[0]
