@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -90,12 +91,12 @@ def _audits(job: Job, rounds: int, only: Sequence[str], ingest_rate: float) -> T
 
 
 def _restarts(job: Job, rounds: int, scratch: Path) -> Table:
-    with (
-        TemporaryDirectory(dir=scratch) as directory,
-        NatsServer(drain.prepare(Path(directory), job.shape, 0, _SIZE, job.earlier)) as server,
-    ):
+    with TemporaryDirectory(dir=scratch) as directory, ExitStack() as stack:
         work = {}
         for name, each in ("restart, empty store", _empty(Path(directory) / "empty")), ("restart", job):
+            # A server each, since a consumer belongs to one store.
+            streams = Path(stack.enter_context(TemporaryDirectory(dir=scratch)))
+            server = stack.enter_context(NatsServer(drain.prepare(streams, job.shape, 0, _SIZE, job.earlier)))
             our_config(replace(each, port=server.port))
             work[name] = commands.ours(each, "run", "--drain")
             commands.run(name, work[name], scratch)  # a first start, which makes the consumer, is no restart
