@@ -53,7 +53,9 @@ def manifest(name, data=DATA, subject="events.test", **changes):
 
 
 def kept(site):
-    return {path.name: data for path, data in files_of(site.directory / "artifacts").items()}
+    """Every file in the artifact directory, but for those that name the stores that use it."""
+    files = files_of(site.directory / "artifacts")
+    return {path.name: data for path, data in files.items() if not path.match("v1/stores/*")}
 
 
 def test_objects_are_kept_once_under_their_digest_and_verify_scrubs_them(site):

@@ -144,7 +144,10 @@ def test_a_lost_digest_key_stops_the_daemon_until_it_is_restored_or_the_loss_acc
     site.drain([order("A")])
     kept = (path := site.state / "digest.key").read_text()
     path.unlink()
-    assert "digest key" in site.cli("query-lineage", "--field", "order_id", "--value", "A").stderr
+    assert [record["stream_sequence"] for record in found(site, "order_id", "A")] == [1]  # By decrypting.
+    site.configure(encryption=key(2))
+    assert "partial" in site.cli("query-lineage", "--field", "order_id", "--value", "A", code=1).stderr
+    site.configure(encryption=key(1))
     assert "recover" in site.drain([order("A")], code=1).stderr
     path.write_text(kept)
     site.drain()
@@ -152,7 +155,7 @@ def test_a_lost_digest_key_stops_the_daemon_until_it_is_restored_or_the_loss_acc
     site.cli("recover", "--accept")
     site.drain([order("A")])
     assert verdicts(site) == ["stored", "duplicate", "stored"]
-    assert [record["stream_sequence"] for record in found(site, "order_id", "A")] == [3]
+    assert [record["stream_sequence"] for record in found(site, "order_id", "A")] == [1, 2, 3]
 
 
 def test_a_writer_does_not_go_on_without_a_digest_key_that_it_may_not_read(monkeypatch):

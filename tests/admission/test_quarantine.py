@@ -13,6 +13,7 @@ from tests.admission.helpers import (
     traces_of,
     verdicts,
 )
+from tests.audit.offline import json_lines
 from tests.support.site import message, numbered
 
 SMALL_ONLY = {"rules": [{"max_payload_bytes": 2}]}
@@ -100,8 +101,11 @@ def test_a_replay_does_not_sign_an_edited_record(any_site):
     site.drain([message(b'{"pay":200}')])
     site.edit(1, b'"pay":100', b'"pay":900')
     site.configure(pre_sink_policy=None)
-    assert counts(site, code=1) == (1, 0, 1)
-    assert site.wire("--status", "stored") == [message(b'{"pay":200}')]
+    result = site.json("quarantine replay", code=1)
+    assert (result["stored"], result["duplicate"], result["quarantined"]) == (1, 0, 0)
+    assert "are damaged" in result["problems"][0]
+    exported = json_lines(site.cli("export", "--status", "stored", code=1).stdout)
+    assert [record["payload"] for record in exported] == [{"pay": 200}]
 
 
 def test_an_operator_takes_an_encrypted_reject_from_the_list_to_a_lineage_answer(site):

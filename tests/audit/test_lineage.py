@@ -13,12 +13,13 @@ def sequences(page):
 
 
 @pytest.mark.parametrize("field", ID_FIELDS)
-def test_an_id_is_found_as_text_or_integer_at_the_top_or_under_correlation(offline, field):
+def test_an_id_is_found_as_text_or_integer_or_in_a_list_at_the_top_or_under_correlation(offline, field):
     other = next(each for each in ID_FIELDS if each != field)
     found = [{field: "42"}, {field: 42}, {"correlation": {field: 42}}, {field: "x", "correlation": {field: "42"}}]
-    missed = [{other: "42"}, {field: "420"}, {field: 42.0}, {field: ["42"]}, {"deeper": {field: "42"}}]
+    found.append({field: ["x", "42"]})
+    missed = [{other: "42"}, {field: "420"}, {field: 42.0}, {field: ["420"]}, {"deeper": {field: "42"}}]
     offline.write([message(b"42", id="42", metadata=each) for each in found + missed])
-    assert sequences(query(offline, field, "42")) == [1, 2, 3, 4]
+    assert sequences(query(offline, field, "42")) == [1, 2, 3, 4, 5]
 
 
 def test_message_ids_and_subjects_match_exactly(offline):

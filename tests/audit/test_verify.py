@@ -5,7 +5,7 @@ from nats_sinks.audit.lineage import query_lineage
 from nats_sinks.audit.verify import verify
 from nats_sinks.ledger.note import Signer
 from nats_sinks.store.plugins import open_store
-from tests.audit.offline import all_rows
+from tests.audit.offline import OPENING, all_rows
 from tests.support.site import numbered, wait_for
 
 
@@ -14,7 +14,7 @@ def test_given_keys_are_the_only_ones_trusted(offline):
     result = offline.json("verify", "--key", offline.state / "signing.pub")
     assert (result["ok"], result["records"]) == (True, 6)
     (fault,) = offline.json("verify", "--key", Signer.generate().verifier, code=1)["faults"]
-    assert (fault["first"], fault["last"], "not a trusted key" in fault["what"]) == (0, 5, True)
+    assert (fault["first"], fault["last"], "not a trusted key" in fault["what"]) == (0, OPENING + 5, True)
 
 
 def test_a_store_without_a_log_is_a_failure_rather_than_an_empty_answer(offline):

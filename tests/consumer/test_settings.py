@@ -53,7 +53,8 @@ def test_only_reconcile_changes_an_existing_consumer(site):
     site.configure(consumer_management={"mode": "reconcile"})
     site.drain()
     config = site.consumer()["config"]
-    assert (config["ack_wait"], config["description"]) == (2 * 10**9, "theirs")
+    assert config["ack_wait"] == 2 * 10**9
+    assert config["description"] == f"theirs [nats-custody store {site.notices('store')[0]['id']}]"
 
 
 def test_a_filter_that_the_stream_never_matches_is_refused(site):

@@ -12,7 +12,7 @@ from tests.support.site import message
 
 
 def coverage(site, *arguments):
-    return site.json("coverage", "--offline", *arguments)
+    return site.json("coverage", "--offline", "--show-values", *arguments)
 
 
 def figures(site, *names):
@@ -66,8 +66,16 @@ def test_flags_reasons_and_each_unknown_profile_version_are_counted(offline):
 
 def test_the_table_escapes_names_and_counts_the_gaps_that_it_leaves_out(offline):
     offline.write([segment(n, n, device="\x1b[2J") for n in range(1, 62, 2)])
-    said = offline.cli("coverage", "--offline").stdout
+    said = offline.cli("coverage", "--offline", "--show-values").stdout
     assert r"\x1b[2J" in said and "2, 4, 6 and 27 more ranges" in said
+
+
+def test_producers_and_unknown_profiles_are_named_only_when_asked(offline):
+    offline.write([segment(1, 10), message(metadata={"profile": "novel"})])
+    for form in "table", "json":
+        asked = offline.cli("coverage", "--offline", "--format", form, "--show-values").stdout
+        plain = offline.cli("coverage", "--offline", "--format", form).stdout
+        assert [(name in asked, name in plain) for name in ("dev-1", "boot-1", "novel")] == [(True, False)] * 3
 
 
 def test_an_edited_record_is_an_error_that_points_to_verify(offline):

@@ -62,7 +62,8 @@ def test_it_reads_a_file_as_windows_saves_it(offline):
 def test_it_takes_the_parts_as_options(offline):
     parts = "--subject", "mission.a", "-H", "Nats-Sinks-Priority: high", "--metadata", json.dumps(SENSOR, indent=2)
     verdict = offline.json("check-event", *parts, "--body", "-", input="text")
-    assert (verdict["priority"], verdict["findable_by"], verdict["payload_format"]) == ("high", ["track_id"], "text")
+    assert (verdict["priority"], verdict["payload_format"]) == ("high", "text")
+    assert verdict["findable_by"] == ["source_system", "track_id"]
 
 
 def test_repeats_in_headers_and_metadata_reach_the_checks_and_a_foreign_subject_is_ignored(offline):

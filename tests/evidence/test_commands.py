@@ -5,7 +5,7 @@ import pytest
 from nats_sinks.audit.bundle import check_bundle, parse_bundle
 from nats_sinks.ledger.note import Checkpoint, Signer
 from nats_sinks.store.state import read_public_keys
-from tests.audit.offline import OfflineSite, tracked
+from tests.audit.offline import OPENING, OfflineSite, tracked
 from tests.evidence.helpers import WITHOUT_ORACLE, as_outsider, ask, invoke, run, save, write
 from tests.support.site import numbered, wait_for
 
@@ -31,12 +31,13 @@ def test_an_outsider_checks_growth_and_records_with_the_public_key_alone(any_sit
         run(site, "prove", "--message-id", "m-2", "--message-id", "m-10", "--checkpoint", kept, "-o", bundle)
     result = proved(bundle, key)
     assert [entry["message_id"] for entry in result["entries"]] == ["m-2", "m-10"]
-    assert [(step["from"], step["to"]) for step in result["growth"]] == [(5, 11)]
+    assert [(step["from"], step["to"]) for step in result["growth"]] == [(OPENING + 5, OPENING + 11)]
     assert "m-3" not in bundle.read_text()
     site.truncate(4)
     with as_outsider(site):
         assert "would not show" in run(site, "verify", "--key", key).stdout
-        assert "though it had 5" in run(site, "verify", "--key", key, "--checkpoint", kept, code=1).stdout
+        said = run(site, "verify", "--key", key, "--checkpoint", kept, code=1).stdout
+        assert f"though it had {OPENING + 5}" in said
         assert "did not grow" in run(site, "prove", "--checkpoint", kept, code=1).stderr
 
 
@@ -46,7 +47,7 @@ def test_no_edit_of_a_bundle_passes(small):
     run(small, "retention apply", "--yes")
     write(small.config, tracked(1, 4), 4)
     log, trusted = ask(small, "checkpoint")["checkpoints"][0]["log"], read_public_keys(small.state / "signing.pub")
-    text = run(small, "prove", "--record", f"{log}:0", "--message-id", "m-4", "--checkpoint", kept).stdout
+    text = run(small, "prove", "--record", f"{log}:{OPENING}", "--message-id", "m-4", "--checkpoint", kept).stdout
 
     def passes(text):
         try:

@@ -1,4 +1,4 @@
-"""Twelve messages in batches of three, so message n is entry n - 1. A file store has a segment for each batch."""
+"""Twelve messages in batches of three, so message n is entry n + 1. A file store has a segment for each batch."""
 
 import shutil
 from contextlib import suppress
@@ -84,7 +84,6 @@ def remove_the_log(site):
         path.unlink()
 
 
-# The log opens with two notices, so message n is entry n + 1.
 HARMS = {
     "edit": (lambda site: site.edit(5, b'{"n":5}', b'{"n":6}'), "entry 6: edited"),
     "edit in the last batch": (lambda site: site.edit(12, b'{"n":12}', b'{"n":13}'), "entry 13: edited"),
@@ -167,8 +166,12 @@ def test_a_forged_tombstone_gets_no_proof(site):
 def test_an_index_that_hides_a_record_or_a_hold_fails_verify_and_stops_retention(site, monkeypatch, hidden):
     site.configure(retention={"rules": [{"keep": "0s"}]})
     with monkeypatch.context() as patch:
-        keys_of = index._keys_of
-        patch.setattr(index, "_keys_of", lambda entry: keys_of(entry).replace(hidden, ""))
+        post = index.post
+
+        def post_without(buckets, block, keys, messages):
+            post(buckets, block, [each.replace(hidden, "") for each in keys], messages)
+
+        patch.setattr(index, "post", post_without)
         write(site.config, tracked(3))
         run(site, "hold add", "--subject", ">", "--authority", "Court", "--reason", "Inquiry")
     assert "lacks 1 postings" in run(site, "verify", code=1).stdout

@@ -5,7 +5,7 @@ import pytest
 from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.note import Signer
 from nats_sinks.store.continuity import Consent
-from tests.audit.offline import OfflineSite, snapshot, tracked
+from tests.audit.offline import OPENING, OfflineSite, snapshot, tracked
 
 
 def edit_last_batch(site):
@@ -20,7 +20,7 @@ def garble_last_commit(site):
 
 def restore_older(site):
     segment = site.segments()[-1]
-    segment.write_bytes(b"".join(segment.read_bytes().splitlines(keepends=True)[:4]))
+    segment.write_bytes(b"".join(segment.read_bytes().splitlines(keepends=True)[:-4]))  # Three records and a commit.
 
 
 def restore_a_fork(site):
@@ -52,7 +52,7 @@ def misname_last_segment(site):
 BREAKS = {
     edit_last_batch: "does not match its checkpoint",
     garble_last_commit: "commit line is malformed",
-    restore_older: "has 3 entries, though it had 6",
+    restore_older: f"has {OPENING + 3} entries, though it had {OPENING + 6}",
     restore_a_fork: "not the ones that were signed",
     wipe: "it is missing",
     lose_key: "signing.key, is missing",
@@ -90,7 +90,12 @@ def test_an_accepted_break_goes_on_in_a_new_log_and_is_reported_for_ever(offline
     assert [(each["log"], BREAKS[harm] in each["why"]) for each in result.discontinuities] == [(log, True)]
     assert result.logs[-1].log.startswith("0002-")
     assert result.ok == (harm not in (edit_last_batch, garble_last_commit, misname_last_segment))
-    assert offline.found()[-2:] == [offline.sent - 1, offline.sent]
+    with offline.open() as store, store.reader(excused=() if result.ok else [log]) as reader:
+        found = [record.stream_sequence for _, record in reader.find("subject", "events.test")]
+    assert found[-2:] == [offline.sent - 1, offline.sent]
+    if harm in (edit_last_batch, misname_last_segment):  # A garbled commit is beyond where the log was closed.
+        with pytest.raises(IntegrityError, match=log):
+            offline.found()
     assert {path: path.read_bytes() for path in before} == before
 
 

@@ -3,7 +3,7 @@ import shutil
 import pytest
 
 from nats_sinks.errors import IntegrityError
-from tests.audit.offline import tracked
+from tests.audit.offline import OPENING, tracked
 
 
 class Crash:
@@ -75,7 +75,7 @@ def test_zeros_in_a_batch_known_to_be_durable_are_damage_and_stay_in_place(crash
 @pytest.mark.parametrize("written", [0, 200])
 def test_a_new_segment_without_a_commit_is_used_for_the_next_batch(crash, written):
     crash.leave(b"")
-    new = crash.segment.with_name(crash.segment.name.replace("0.jsonl", "3.jsonl"))
+    new = crash.segment.with_name(crash.segment.name.replace("0.jsonl", f"{OPENING + 3}.jsonl"))
     new.write_bytes(crash.batch[:written])
     assert crash.redeliver() == [0, 1, 2]
     assert crash.site.segments() == [crash.segment, new]

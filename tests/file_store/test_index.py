@@ -9,7 +9,7 @@ import pytest
 
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks_file import index
-from tests.audit.offline import OfflineSite, tracked
+from tests.audit.offline import OPENING, OfflineSite, tracked
 from tests.support.site import message
 
 
@@ -107,7 +107,7 @@ def test_an_index_deleted_under_the_writer_is_made_again(offline):
 def test_lookups_hold_across_a_run_boundary_with_any_run_damaged(offline):
     offline.fill(*[index.RUN // 8] * 8)
     offline.fill(300)
-    sound, edge = index_of(offline).read_bytes(), index.RUN
+    sound, edge = index_of(offline).read_bytes(), index.RUN - OPENING  # The last message of the first run.
     for run in None, 1, 0:
         index_of(offline).write_bytes(sound)
         sql("DELETE FROM postings WHERE id / ? = ?", index.BUCKETS, run)(offline)
@@ -117,13 +117,14 @@ def test_lookups_hold_across_a_run_boundary_with_any_run_damaged(offline):
             assert [record.stream_sequence for _, record in store.reader().find("message_id", "m-7")] == [7]
             redeliver(offline, store, 20, edge - 10)
     result = offline.verified()
-    assert (result.faults, result.records) == ([], edge + 300)
+    assert (result.faults, result.records) == ([], index.RUN + 300)
 
 
 def test_verify_reports_an_index_forged_to_hide_records_and_recover_rebuilds_it(offline):
     offline.fill(10)
     for row in range(index.BUCKETS):
-        sql("UPDATE postings SET words = x'', checksum = ? WHERE id = ?", index.checksum(row, b"", 10), row)(offline)
+        checksum = index.checksum(row, b"", OPENING + 10)
+        sql("UPDATE postings SET words = x'', checksum = ? WHERE id = ?", checksum, row)(offline)
     assert "index.sqlite lacks" in offline.cli("verify", code=1).stdout
     offline.cli("recover")
     offline.assert_holds_each_once(10)

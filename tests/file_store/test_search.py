@@ -7,10 +7,13 @@ from pathlib import Path
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from nats_sinks.audit.keys import ReaderKeys
+from nats_sinks.audit.search import Search, records_of
+from nats_sinks.audit.selection import Selection
 from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit
 from nats_sinks_file.segments import LogFiles, segment_at
-from tests.audit.offline import OfflineSite
+from tests.audit.offline import OPENING, OfflineSite
 from tests.support.site import message
 
 LOG = "0001-0123456789ab"
@@ -57,9 +60,9 @@ def test_find_gives_what_a_scan_does_whether_or_not_the_index_is_saved(batches, 
                 writer.write_batch(site.admit(batch))
             for store, track in ((store, track) for store in (writer, reader) for track in IDS):
                 refs = [ref for ref, _ in store.reader().find("track_id", track)]
-                assert [ref.index for ref in refs] == [at for at, each in enumerate(tracks) if each == track]
+                assert [ref.index for ref in refs] == [at for at, each in enumerate(tracks, OPENING) if each == track]
                 if refs:
                     middle = len(refs) // 2
-                    assert [ref for ref, _ in store.reader().find("track_id", track, refs[middle])] == refs[
-                        middle + 1 :
-                    ]
+                    search = Search(store.reader(), ReaderKeys(store.config))
+                    later = records_of(search.select(Selection({"track_id": (track,)}), refs[middle]))
+                    assert [ref for ref, _ in later] == refs[middle + 1 :]

@@ -9,7 +9,7 @@ import pytest
 from nats_sinks.errors import StoreInUse, StoreUnavailable
 from nats_sinks.records.record import Notice
 from nats_sinks.store.plugins import open_store
-from tests.audit.offline import tracked
+from tests.audit.offline import OPENING, tracked
 from tests.support.site import numbered
 
 
@@ -51,13 +51,13 @@ def test_maintenance_takes_turns_with_a_daemon_under_load(site):
             turns = []
             while len(turns) < 4 or turns[-1].index - turns[0].index < 1000:
                 with store.log.maintenance():
-                    turns += store.log.add_notices([Notice.of("hold")])
+                    turns += store.log.add_notices([Notice.of("turn")])
                 time.sleep(0.1)
         finally:
             done.set()
         site.wait_until_acked()
         daemon.stop()
-        assert [ref for ref, _ in store.reader().notices("hold")] == turns
+        assert [ref for ref, _ in store.reader().notices("turn")] == turns
     assert site.json("verify")["records"] == sent.result()
 
 
@@ -78,7 +78,7 @@ def test_everything_is_private_whatever_the_umask(offline):
 def test_segments_roll_by_size_between_batches(offline):
     offline.configure(sink={"segment_bytes": 8000})
     offline.fill(20, 1, 20, 1)
-    assert first_entries(offline) == [0, 20, 41]
+    assert first_entries(offline) == [0, OPENING + 20, OPENING + 41]
     offline.assert_holds_each_once(42)
 
 
@@ -88,19 +88,21 @@ def test_segments_roll_by_the_age_of_their_first_entry_across_restarts(offline, 
     for minutes in 0, 40, 80, 100:
         monkeypatch.setattr(time, "time_ns", lambda minutes=minutes: now + minutes * 60 * 10**9)
         offline.fill(1)
-    assert first_entries(offline) == [0, 2]
+    assert first_entries(offline) == [0, OPENING + 2]
 
 
 def test_each_batch_costs_one_sync_after_its_write_and_a_new_segment_syncs_its_directory(offline, monkeypatch):
     synced, fsync = [], os.fsync
+    offline.configure(sink={"segment_bytes": 20_000})
     with offline.started() as store:
+        store.write_batch(offline.admit(tracked(50)))
         monkeypatch.setattr(os, "fsync", lambda descriptor: (synced.append(os.fstat(descriptor)), fsync(descriptor)))
         store.write_batch(offline.admit(tracked(1)))
         assert offline.store.stat().st_ino in [each.st_ino for each in synced]
         for size in 1, 500:
             synced.clear()
             store.write_batch(offline.admit(tracked(size)))
-            status = offline.segments()[0].stat()
+            status = offline.segments()[1].stat()
             assert [(each.st_ino, each.st_size) for each in synced] == [(status.st_ino, status.st_size)]
 
 

@@ -72,7 +72,7 @@ def test_a_million_lineage_values_are_quarantined_in_bounded_memory(offline):
     declared = {"name": "many", "version": 1, "lineage": {"item": "body.items"}}
     (profiles / "many.json").write_text(json.dumps({"type": "object", "x-custody": declared}))
     offline.configure(mission_metadata={"profile_dirs": [str(profiles)]})
-    (body := offline.directory / "body").write_text(json.dumps({"items": [1] * 10**6}))
+    (body := offline.directory / "body").write_text(json.dumps({"items": list(range(10**6))}))
     said = capped("check-event", offline.path, "--metadata", '{"profile":"many"}', "--body", body, code=1)
     assert "more than 10000 values" in said
 

@@ -21,10 +21,11 @@ def test_a_segment_that_ends_in_an_endless_line_fails_verify_and_still_answers(o
 def test_an_overlong_line_in_the_last_batch_is_refused_until_it_is_accepted(offline):
     offline.fill(3)
     (segment,) = offline.segments()
-    first, rest = segment.read_bytes().split(b"\n", 1)
-    segment.write_bytes(first)
+    sound = segment.read_bytes()
+    end = sound.index(b"\n", sound.index(b'"m-1"'))
+    segment.write_bytes(sound[:end])
     with make_huge(segment).open("ab") as file:
-        file.write(b"\n" + rest)
+        file.write(sound[end:])
     assert "does not match its checkpoint" in capped("recover", offline.path, code=1)
     assert "recorded the discontinuity" in capped("recover", offline.path, "--accept", code=0)
 

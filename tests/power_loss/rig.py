@@ -4,14 +4,13 @@ from contextlib import suppress
 from copy import copy
 from typing import NamedTuple
 
-from nats_sinks.audit.retention import erasure
 from nats_sinks.audit.verify import verify
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.records.record import Notice, Record, decode_entry
 from nats_sinks.store.plugins import open_store
 from tests.audit.offline import OfflineSite, tracked
 from tests.power_loss.disk import Killed, restore
-from tests.retention.helpers import doomed, expire
+from tests.retention.helpers import apply_directly, doomed, expire
 
 MESSAGES = [*tracked(1), *doomed(2), *tracked(3, 4)]
 DOOMED = {2, 3}
@@ -70,7 +69,7 @@ class Rig:
 
     def apply_retention(self):
         self.may_erase = True
-        assert erasure.apply(self.config)["ok"]
+        assert apply_directly(self.config).ok
         self.promised = self.promised._replace(erased=True)
 
     def tear(self, *sequences):

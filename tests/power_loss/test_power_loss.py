@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import pytest
 
+from nats_sinks.errors import IntegrityError
 from tests.power_loss.disk import WAYS, Disk, image_of, restore
 from tests.power_loss.rig import Rig
 
@@ -103,7 +104,7 @@ def test_a_retry_after_a_fault_at_any_point_promises_only_what_outlasts_a_power_
     [
         ("commit", "data", "message is lost"),
         ("roll", "directory", "message is lost"),
-        ("first start", "directory", "message is lost"),
+        ("first start", "directory", "it is missing"),
         ("retention", "directory", "erased, but back"),
     ],
 )
@@ -114,7 +115,7 @@ def test_the_check_fails_without_the_stores_syncs(tmp_path, name, sync, complain
     )
     rig.stop()
     last = disk.moments[-1]
-    with pytest.raises(AssertionError, match=complaint):
+    with pytest.raises((AssertionError, IntegrityError), match=complaint):
         cut_power(rig, [(last, "all dropped")], Random(0))
 
 

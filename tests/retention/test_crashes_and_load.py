@@ -79,7 +79,7 @@ def test_a_database_verifies_and_resumes_after_a_crash_at_any_step(postgres_site
     monkeypatch.setattr(writer, "_ERASE_ROWS", 2)
     with open_store(postgres_site.config) as store:
         store.start()
-        session = type(store._session)
+        session = type(store.storage.session)
 
     def crashing(real, calls, step):
         def call(*arguments):
@@ -89,7 +89,7 @@ def test_a_database_verifies_and_resumes_after_a_crash_at_any_step(postgres_site
 
         return call
 
-    for step in range(5):  # Two receipts, and three transactions of tombstones.
+    for step in range(6):  # Two receipts, three transactions of tombstones, and the notice of the end.
         with monkeypatch.context() as patch, pytest.raises(Crash):
             calls = itertools.count()
             for name in "insert", "modify":
@@ -129,7 +129,7 @@ def test_apply_works_beside_a_busy_daemon_and_a_running_verify(any_site, monkeyp
             result = apply_directly(config)
         finally:
             done.set()
-    assert (result["ok"], result["erased"], faults.result()) == (True, 60, [])
+    assert (result.ok, result.erased, faults.result()) == (True, 60, [])
     site.wait_until_acked()
     daemon.stop()
     assert surviving(site) == list(range(61, 61 + published.result()))

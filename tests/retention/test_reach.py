@@ -10,7 +10,7 @@ from nats_sinks.records.record import Artifact, Ref
 from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.plugins import open_store
 from tests.admission.helpers import deliver_again
-from tests.audit.offline import EPOCH_NS, tracked
+from tests.audit.offline import EPOCH_NS, OPENING, tracked
 from tests.evidence.helpers import WITHOUT_ORACLE, admitted, ask, invoke, run, save, write
 from tests.retention.helpers import (
     all_bytes,
@@ -47,7 +47,7 @@ def test_nothing_of_an_erased_record_is_left_and_all_evidence_still_holds(any_si
     assert [trace for trace in traces if trace.encode() in after] == []
     result = ask(site, "verify", "--checkpoint", kept)
     assert (result["records"], result["erased"], surviving(site)) == (7, 5, [3, 4])
-    run(site, "prove", "--message-id", "m-1", "--record", f"{result['logs'][0]['log']}:0", "-o", bundle)
+    run(site, "prove", "--message-id", "m-1", "--record", f"{result['logs'][0]['log']}:{OPENING}", "-o", bundle)
     assert "erased" in invoke("verify-proof", bundle, "--key", key).stdout
     assert apply(site)["erased"] == 0
     assert len(site.notices("erasure")) == 1

@@ -1,8 +1,11 @@
+import shutil
 import time
 
 import pytest
 
 from nats_sinks.audit.retention import erasure
+from nats_sinks.audit.retention.eraser import Eraser
+from nats_sinks.audit.retention.plan import Fate
 from tests.admission.helpers import CLASSIFICATION, add_order_profile, key, order
 from tests.audit.offline import tracked
 from tests.evidence.helpers import WITHOUT_ORACLE, ask, run, write
@@ -104,14 +107,14 @@ def test_a_hold_that_would_keep_nothing_is_refused(offline):
         run(offline, "hold add", *scope, *why, code=2)
     run(offline, "hold add", "--subject", ">", "--expires", "2001-01-01", *why, code=2)
     assert "no hold" in run(offline, "hold release", "hold-0", "--authority", "Court", code=1).stderr
-    assert ask(offline, "hold list") == {"holds": []}
+    assert ask(offline, "hold list") == {"holds": [], "needs_review": False}
 
 
 def between_batches(monkeypatch, action):
     """Once, after the first batch of two records."""
-    erase, pending = erasure._erase, [action]
+    erase, pending = Eraser.erase, [action]
     monkeypatch.setattr(erasure, "_BATCH_RECORDS", 2)
-    monkeypatch.setattr(erasure, "_erase", lambda *args: (erase(*args), pending and pending.pop()())[0])
+    monkeypatch.setattr(Eraser, "erase", lambda *args: (erase(*args), pending and pending.pop()())[0])
 
 
 def test_a_hold_placed_during_an_apply_stops_its_later_batches(any_site, monkeypatch):
@@ -119,7 +122,7 @@ def test_a_hold_placed_during_an_apply_stops_its_later_batches(any_site, monkeyp
     write(any_site.config, doomed(6))
     between_batches(monkeypatch, lambda: hold(any_site, "--field", "track_id", "--value", "doomed-link"))
     result = apply_directly(any_site.config)
-    assert (result["ok"], result["erased"], result["held"]) == (True, 2, 4)
+    assert (result.ok, result.erased, result.left.fates[Fate.HELD]) == (True, 2, 4)
     assert surviving(any_site) == [3, 4, 5, 6]
 
 
@@ -129,7 +132,7 @@ def test_a_hold_released_during_an_apply_is_no_failure(offline, monkeypatch):
     hold_id = hold(offline, "--field", "message_id", "--value", "doomed-0")
     between_batches(monkeypatch, lambda: release(offline, hold_id))
     result = apply_directly(offline.config)
-    assert (result["ok"], result["erased"]) == (True, 4)
+    assert (result.ok, result.erased) == (True, 4)
 
 
 def test_damage_in_a_closed_log_may_have_been_a_hold_so_it_must_be_accepted(site):
@@ -139,10 +142,16 @@ def test_damage_in_a_closed_log_may_have_been_a_hold_so_it_must_be_accepted(site
     write(site.config, tracked(2), 4, batch=1)
     site.truncate(5)
     run(site, "recover", "--accept")
+    run(site, "hold review", "--authority", "Court", "--reason", "The list is whole")
     write(site.config, doomed(1, 3), 6)
     first = site.segments()[0]
     first.write_bytes(first.read_bytes().replace(b'"kind":"hold"', b"\0"))
     assert "--accept-damage" in run(site, "retention apply", "--yes", code=1).stderr
     assert b"doomed-3" in all_bytes(site)
+    copies = shutil.move(site.state / "holds", site.directory / "copies")
     assert apply(site, "--accept-damage", code=1)["expired_left"] == 3
     assert b"doomed-3" not in all_bytes(site) and b"doomed-0" in all_bytes(site)
+    shutil.move(copies, site.state / "holds")  # With its copy in the state directory, the hold outlives the damage.
+    write(site.config, doomed(1, 4), 7)
+    result = apply(site, "--accept-damage", code=1)
+    assert (result["erased"], result["held"]) == (0, 4)

@@ -8,11 +8,11 @@ from tests.support.site import message, numbered
 
 ROWS = {
     "": ["STREAM_SEQUENCE = 2"],
-    "_KEYS": ["LOG_INDEX = 2"],
-    "_COMMITS": ["FIRST_INDEX = 0", "FIRST_INDEX = 2", "FIRST_INDEX = 3"],
+    "_KEYS": ["LOG_INDEX = 4"],
+    "_COMMITS": ["FIRST_INDEX = 0", "FIRST_INDEX = 4", "FIRST_INDEX = 5"],
     "_LOGS": ["LOG_ID LIKE '0%'"],
 }
-"""With batches of one: the `source` notice is entry 0, and each message's index is its sequence."""
+"""With batches of one: entries 0 to 2 are notices, and message n is entry n + 2."""
 
 
 def passes(config):
@@ -59,7 +59,7 @@ def test_blanked_deleted_and_added_rows_are_noticed(sql_site):
     for column in "PRIORITY", "TRACK_ID", "PAYLOAD_JSON", "PAYLOAD_OFFSET", "MISSION_METADATA_JSON":
         harms.append(("", f"UPDATE {{T}} SET {column} = NULL WHERE STREAM_SEQUENCE = 2"))
     rest = "STATUS, STREAM_NAME, JETSTREAM_TIMESTAMP_EPOCH_NS, REPLAYED, RECORD_JSON"
-    for place in "LOG_ID, -1", "LOG_ID, 0", "LOG_ID, 4", "LOG_ID, 900", "'0002-000000000000', 0", "'maintenance', 0":
+    for place in "LOG_ID, -1", "LOG_ID, 0", "LOG_ID, 6", "LOG_ID, 900", "'0002-000000000000', 0", "'maintenance', 0":
         copy = f"SELECT {place}, 99, {rest} FROM {{T}} WHERE STREAM_SEQUENCE = 2"
         harms.append(("", f"INSERT INTO {{T}} (LOG_ID, LOG_INDEX, STREAM_SEQUENCE, {rest}) {copy}"))
         claim = f"SELECT {place}, 'forged' FROM {{T}} WHERE STREAM_SEQUENCE = 2"

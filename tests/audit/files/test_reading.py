@@ -1,4 +1,6 @@
+import json
 import shutil
+from collections import Counter
 
 from nats_sinks.audit.lineage import query_lineage
 from nats_sinks_file.index import BLOCK
@@ -29,12 +31,13 @@ def test_a_copy_may_be_behind_the_state_directory_but_may_not_differ_from_it(off
     state_copy = shutil.copytree(offline.state, offline.directory / "state-copy")
     offline.fill(3)
     offline.configure(sink={"directory": str(copy)})
-    behind = offline.verified()
-    assert (behind.ok, "This is a copy" in behind.notes[0]) == (True, True)
+    assert "--copy" in offline.cli("verify", code=1).stdout
+    assert "This is a copy" in offline.cli("verify", "--copy").stdout
     offline.configure(ledger={"state_directory": str(state_copy)})
+    offline.cli("recover", "--moved")
     offline.fill(3)
     offline.configure(ledger={"state_directory": str(offline.state)})
-    assert "not the ones that were signed" in offline.verified().faults[0].what
+    assert "not the ones that were signed" in offline.cli("verify", "--copy", code=1).stdout
 
 
 def test_a_query_reads_only_the_blocks_that_the_index_names(offline, monkeypatch):
@@ -44,4 +47,5 @@ def test_a_query_reads_only_the_blocks_that_the_index_names(offline, monkeypatch
     with offline.open() as store:
         assert query_lineage(store, "message_id", "m-1500")["record_count"] == 1
         assert query_lineage(store, "message_id", "absent")["record_count"] == 0
-    assert len(read) == BLOCK
+    # Each query also reads the first block, where the log names its store.
+    assert Counter(json.loads(line)["log_index"] // BLOCK for line in read) == {0: 2 * BLOCK, 1500 // BLOCK: BLOCK}

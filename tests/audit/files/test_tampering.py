@@ -12,7 +12,7 @@ from tests.support.site import message
 
 @pytest.fixture
 def segments(offline):
-    """Three segments. In each, lines 1-3 and 5-7 are records, and lines 4 and 8 are commits."""
+    """Three segments of six records. The second has entries 8-13 on lines 1-3 and 5-7, and commits on 4 and 8."""
     offline.fill(3, 3)
     offline.configure(sink={"segment_bytes": offline.segments()[0].stat().st_size * 3 // 4})
     offline.fill(3, 3, 3, 3)
@@ -29,16 +29,16 @@ def edit(number, old, new):
 
 
 CHANGES = {
-    "record edited": (edit(6, b'{"n":11}', b'{"n":99}'), "line 6: entry 10: edited"),
-    "record respaced": (edit(2, b',"status"', b', "status"'), "line 2: entry 7: edited"),
-    "record removed": (keep(1, 3, 4, 5, 6, 7, 8), "line 2: entry 7: removed"),
-    "records swapped": (keep(1, 2, 3, 4, 5, 7, 6, 8), "line 6: entry 11: out of order"),
-    "record repeated": (keep(1, 2, 2, 3, 4, 5, 6, 7, 8), "line 3: entry 8: preceded by a line that was added"),
-    "record added": (lambda lines: [*lines[:5], b"{}\n", *lines[5:]], "line 6: entry 10: preceded by"),
+    "record edited": (edit(6, b'{"n":11}', b'{"n":99}'), "line 6: entry 12: edited"),
+    "record respaced": (edit(2, b',"status"', b', "status"'), "line 2: entry 9: edited"),
+    "record removed": (keep(1, 3, 4, 5, 6, 7, 8), "line 2: entry 9: removed"),
+    "records swapped": (keep(1, 2, 3, 4, 5, 7, 6, 8), "line 6: entry 13: out of order"),
+    "record repeated": (keep(1, 2, 2, 3, 4, 5, 6, 7, 8), "line 3: entry 10: preceded by a line that was added"),
+    "record added": (lambda lines: [*lines[:5], b"{}\n", *lines[5:]], "line 6: entry 12: preceded by"),
     "record appended": (keep(1, 2, 3, 4, 5, 6, 7, 8, 7), "line 9: no checkpoint signs"),
-    "batch removed": (keep(5, 6, 7, 8), "line 1: entries 6-8: removed"),
-    "commit edited": (edit(4, b"\\n9\\n", b"\\n8\\n"), "line 4: entries 6-8: the commit fails"),
-    "commit removed": (keep(1, 2, 3, 5, 6, 7, 8), "line 4: entries 6-8: their commit was removed"),
+    "batch removed": (keep(5, 6, 7, 8), "line 1: entries 8-10: removed"),
+    "commit edited": (edit(4, b"\\n11\\n", b"\\n10\\n"), "line 4: entries 8-10: the commit fails"),
+    "commit removed": (keep(1, 2, 3, 5, 6, 7, 8), "line 4: entries 8-10: their commit was removed"),
     "truncated": (lambda lines: [*lines[:5], lines[5][:99]], "line 5: no checkpoint signs"),
 }
 
@@ -52,22 +52,22 @@ def test_verify_exits_1_and_names_the_file_and_line(offline, segments, case):
     assert segments[0].name not in said
 
 
-@pytest.mark.parametrize("which", [0, 1])
-def test_a_removed_segment_fails_verify_and_export(offline, segments, which):
+@pytest.mark.parametrize(("which", "entries"), [(0, "0-7"), (1, "8-13")])
+def test_a_removed_segment_fails_verify_and_export(offline, segments, which, entries):
     segments[which].unlink()
-    expected = f"before {segments[which + 1].name} line 1: entries {6 * which}-{6 * which + 5}: removed"
+    expected = f"before {segments[which + 1].name} line 1: entries {entries}: removed"
     assert expected in offline.cli("verify", code=1).stdout
-    assert "12 entries where 18 were signed" in offline.cli("export", code=1).stderr
+    assert f"lacks its entries {entries}" in offline.cli("export", code=1).stderr
 
 
 def test_a_removed_last_segment_shows_against_the_state_directory(offline, segments):
     segments[2].unlink()
-    assert "has 12 entries, though it had 18" in offline.cli("verify", code=1).stdout
+    assert "has 14 entries, though it had 20" in offline.cli("verify", code=1).stdout
 
 
-@pytest.mark.parametrize("ending", ["07.jsonl", "06.old.jsonl"])
+@pytest.mark.parametrize("ending", ["09.jsonl", "08.old.jsonl"])
 def test_a_renamed_segment_is_named(offline, segments, ending):
-    renamed = segments[1].rename(str(segments[1]).replace("06.jsonl", ending))
+    renamed = segments[1].rename(str(segments[1]).replace("08.jsonl", ending))
     assert renamed.name in offline.cli("verify", code=1).stdout
 
 
@@ -99,5 +99,5 @@ def test_a_flip_of_any_byte_is_caught_and_crashes_no_reader(offline, monkeypatch
 def test_readers_say_that_they_left_a_damaged_line_out(offline, segments):
     segments[1].write_bytes(segments[1].read_bytes().replace(b'{"n":8}', b'{"n":8!'))
     exported = offline.cli("export", code=1)
-    assert (exported.stdout.count("\n"), "1 damaged" in exported.stderr) == (17, True)
-    assert "damaged line" in offline.cli("query-lineage", "--field", "message_id", "--value", "m-8").stderr
+    assert (exported.stdout.count("\n"), "Entries 8-10 of log" in exported.stderr) == (17, True)
+    assert "are damaged" in offline.cli("query-lineage", "--field", "message_id", "--value", "m-8", code=1).stderr
