@@ -7,6 +7,7 @@ import sys
 import pytest
 
 from nats_sinks.errors import StoreUnavailable
+from nats_sinks_sql.ddl import FORMAT
 from nats_sinks_sql.oracle import OracleDialect
 from tests.support.oracle_relay import ROLLBACK, OracleRelay
 from tests.support.site import numbered, wait_for
@@ -61,7 +62,7 @@ def test_a_later_call_cannot_commit_what_a_failed_one_left_open(oracle_site, rel
 
 def test_a_connection_that_is_collected_does_not_log_off(relay, dialect):
     session = dialect.connect(writing=True)
-    assert session.try_lease("nats_sinks.sql.v1")
+    assert session.try_lease(FORMAT)
     del session
     gc.collect()
     wait_for(lambda: not relay.open_connections)
@@ -72,6 +73,7 @@ def test_a_transaction_that_is_open_when_the_interpreter_exits_is_not_committed(
     program = f"""
 import oracledb
 from nats_sinks.config.load import load_config
+from nats_sinks_sql.ddl import FORMAT
 from nats_sinks_sql.oracle import OracleDialect
 db = OracleDialect(load_config({str(oracle_site.path)!r}).sink).log_in()
 try:
@@ -97,6 +99,6 @@ def test_a_login_that_succeeds_after_its_deadline_is_closed(relay, dialect):
 
 def test_a_sound_session_logs_off_both_of_its_connections(relay, dialect):
     session = dialect.connect(writing=True)
-    assert session.try_lease("nats_sinks.sql.v1")
+    assert session.try_lease(FORMAT)
     session.close()
     assert relay.logoffs == 2
