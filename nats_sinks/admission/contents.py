@@ -84,6 +84,11 @@ class Contents:
             texts += self.header(self._config.header)
         return [value for value in map(_parsed, texts) if type(value) is dict]
 
+    @property
+    def has_unparsed_metadata(self) -> bool:
+        """Whether it has the metadata header, and no object could be read from that."""
+        return not self.metadata and bool(self.header(self._config.header))
+
     @cached_property
     def body_bytes(self) -> bytes:
         return self._read_body()

@@ -20,6 +20,7 @@ from nats_sinks.records.payload import MAX_JSON_LEVELS
 from nats_sinks.records.record import Record
 
 _MALFORMED = ("marking_ambiguous", "mission_metadata_invalid", "profile_invalid")
+_DIGEST_PREFIX = "hmac:"
 _NUMBER = re.compile(r"[+-]?[0-9]{1,60}(\.[0-9]{0,60})?(e[+-]?[0-9]{1,3})?")
 _EXACT = Context(prec=200)
 _ESCAPES = re.compile(r"(?:\\u[0-9a-fA-F]{4})+")
@@ -74,6 +75,10 @@ class _Reading:
         parts = [contents.subject.encode(), contents.header_block, self._record.mission_metadata, contents.body_bytes]
         return _folded(_ESCAPES.sub(_unescaped, b"\n".join(parts).decode(errors="ignore")))
 
+    @property
+    def _is_malformed(self) -> bool:
+        return self._record.reason in _MALFORMED or self._contents.has_unparsed_metadata
+
     def _add(self, found: Any) -> None:
         self.values.update(map(_loose_values.__getitem__, _leaves(found)))
 
@@ -83,7 +88,7 @@ class _Reading:
             self._add_from_body(path, None)
         elif path.startswith("metadata."):
             self._add(field_path(path).all_loosely({"metadata": contents.metadata}))
-            self.is_unclear = record.reason in _MALFORMED
+            self.is_unclear = self._is_malformed
         elif is_lineage_field(path) and path not in FIXED_FIELDS:
             self._read_lineage(path)
         else:
@@ -106,6 +111,8 @@ class _Reading:
     def _read_lineage(self, field: str) -> None:
         record, contents, rules = self._record, self._contents, self._keys.rules
         self._add(record.values(field))
+        if self._has_unexplained_digest(field):
+            self._add(contents.body)
         for holder in "metadata", "metadata.correlation", "metadata.source":
             if holder == "metadata" or field in BUILT_IN_FIELDS:
                 self._add(field_path(f"{holder}.{field}").all_loosely({"metadata": contents.metadata}))
@@ -114,12 +121,22 @@ class _Reading:
                 self._add_from_body(source.path.text, source.metadata)
             else:
                 self._add(source.path.all_loosely(contents.fields(source.metadata, with_body=False)))
-        self.is_unclear = self.is_unclear or record.reason in _MALFORMED
+        self.is_unclear = self.is_unclear or self._is_malformed
         # No schema has vouched for where such a message keeps the field, so it may be anywhere.
         for metadata in contents.metadata:
             if metadata.get("profile") is not None and (record.reason or not rules.profiles.named_by(metadata)):
                 self._add([metadata, contents.body])
                 self.is_unclear = self.is_unclear or contents.body is None
+
+    def _has_unexplained_digest(self, field: str) -> bool:
+        """Say whether an earlier profile drew the field from a place in the encrypted body that today's do not name."""
+        if self._record.payload_format != "encrypted":
+            return False
+        digests = {value for value in self._record.values(field) if value.startswith(_DIGEST_PREFIX)}
+        for source in self._keys.rules.sources(self._contents, field) if digests else ():
+            for value in source.values(self._contents):
+                digests.difference_update(self._keys.spellings(value))
+        return bool(digests)
 
 
 class _Condition:
