@@ -60,6 +60,10 @@ class Matcher:
             if is_lineage_field(path) and path not in FIXED_FIELDS
         }
         self._needles = max(map(_needles_of, selection.where.values()), key=_selectivity, default=[])
+        # A value from an encrypted body is in the line as its digest, also once its profile is gone.
+        self._digests = [
+            each.encode() for path, spellings in self._spellings.items() for each in spellings - self._wanted[path]
+        ]
         self._may_read_body = any(
             path.startswith("body.") or (path in self._spellings and keys.rules.may_read_body(path))
             for path in selection.where
@@ -71,8 +75,10 @@ class Matcher:
             return lines
         # An escape, a header block in base64, or an encrypted body could hide the value.
         needles = [*self._needles, b"\\u", b'"headers":null']
-        if self._may_read_body:
+        if self._may_read_body or len(self._digests) > _MAX_NEEDLES:
             needles.append(b'"payload_format":"encrypted"')
+        else:
+            needles += self._digests
         joined = b"".join(lines)
         present = [needle for needle in needles if needle in joined]
         if len(present) == 1:

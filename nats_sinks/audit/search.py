@@ -101,9 +101,9 @@ class Search:
         return _following(iter(rows), after) if after else iter(rows)
 
     def in_log_order(self, selection: Selection, *, use_index: bool = True) -> Iterator[Row]:
-        """Yield the selected messages one log after another, unless an index finds them."""
-        if use_index and any(map(is_lineage_field, selection.where)):
-            return self.select(selection)
+        """Yield the selected messages one log after another, or, by a lineage field, in the order of storing."""
+        if any(map(is_lineage_field, selection.where)):
+            return self.select(selection, use_index=use_index)
         return self._scan(self._everything(), None if selection.takes_all else Matcher(selection, self.keys))
 
     def interleaved(self) -> Iterator[Row]:
@@ -141,7 +141,7 @@ class Search:
             values, needles = [ANY_QUARANTINE], [b'"status":"quarantined"']
         else:
             values = list(selection.where[field])
-            if field not in FIXED_FIELDS and self.keys.rules.may_read_body(field):
+            if field not in FIXED_FIELDS:
                 values = [each for value in values for each in self.keys.spellings(value)]
             needles = [encode(value) for value in values]
         wanted = set(values)
