@@ -15,7 +15,8 @@ from nats_sinks.audit.search import Progress, Search, no_progress
 from nats_sinks.audit.selection import Selection
 from nats_sinks.config.model import Config
 from nats_sinks.config.retention import RetentionRule
-from nats_sinks.records.record import Record, Ref, decode_entry
+from nats_sinks.errors import CustodyError
+from nats_sinks.records.record import Notice, Record, Ref, decode_entry
 from nats_sinks.store.reader import Reader
 from nats_sinks.store.store import Store
 
@@ -84,7 +85,8 @@ class Judge:
         return Ruling(rule, self._unless_needed(log, record))
 
     def on_request(self, log: str, record: Record, request: Request) -> Ruling:
-        if Ref(log, record.log_index) not in request.records:
+        # The name of a quarantine record stands for its replay too.
+        if Ref(log, record.log_index) not in request.records and record.replay_of not in request.records:
             if request.selection is None:
                 return Ruling(None, None)
             try:
@@ -151,7 +153,9 @@ def plan(
     book, tally = Book(ReaderKeys(store.config).digest_key), Tally()
     with store.reader(excused=excused) as reader:
         for ref in request.records if request else ():
-            reader.line(ref)  # A mistyped name must not pass for a record that is gone.
+            # A mistyped name must not pass for a record that is gone.
+            if isinstance(decode_entry(reader.line(ref)), Notice):
+                raise CustodyError(f"The entry {ref} is no message, and cannot be erased. Check its name.")
         book.catch_up(reader, progress)
         book.add_saved_copies(store)
         for judged in Judge(store.config, reader, book, request).judge_all(progress):
