@@ -11,11 +11,13 @@ After a crash, `finish` does steps 1, 3 and 4 for the receipts that lack the las
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import groupby
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from nats_sinks.admission.lineage import ARTIFACT_FIELD
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.retention import review
 from nats_sinks.audit.retention.book import END, Book
@@ -24,6 +26,7 @@ from nats_sinks.audit.search import Progress, no_progress
 from nats_sinks.ledger.tree import leaf_hashes
 from nats_sinks.records.record import NULL, Notice, Record, Ref, delivery_id
 from nats_sinks.store import receipts
+from nats_sinks.store.artifact_files import Removal
 from nats_sinks.store.log import Erasure
 from nats_sinks.store.reader import Reader
 from nats_sinks.store.receipts import Item
@@ -66,6 +69,7 @@ class Eraser:
         """Dead letters of the erased records, by subject."""
         self.objects = 0
         """Erased records whose artifact came from the bucket."""
+        self.artifacts = Removal()
 
     def reader(self) -> Reader:
         return self._store.deciding_reader(excused=self._excused)
@@ -128,6 +132,19 @@ class Eraser:
 
         Call it before `erase`.
         """
+        finished = self._finish_receipts(progress)
+        self.remove_artifacts()
+        return finished
+
+    def remove_artifacts(self) -> None:
+        """Delete the artifacts of erased records that no other record names, also those that a crash left."""
+        if artifacts := self._store.artifacts:
+            with self._store.log.maintenance(), self.reader() as reader:
+                removal = artifacts.remove_condemned(self._store.log.store_id(), partial(_is_named, reader))
+            removal.removed += self.artifacts.removed
+            self.artifacts = removal
+
+    def _finish_receipts(self, progress: Progress) -> int:
         with self.reader() as reader:
             self.book.catch_up(reader, progress)
         covered, receipts_now = reader.tombstones.covered, self.book.receipts.items()
@@ -148,6 +165,12 @@ class Eraser:
         finished = len({delivery_id(each.record) for each in free.values()})
         self.erased += finished
         return finished
+
+
+def _is_named(reader: Reader, digest: str) -> bool:
+    return any(
+        record.artifact and record.artifact.sha256 == digest for _, record in reader.find(ARTIFACT_FIELD, digest)
+    )
 
 
 def _read_again(reader: Reader, message: Message) -> Iterator[Record]:

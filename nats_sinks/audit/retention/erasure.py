@@ -2,10 +2,8 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
-from nats_sinks.admission.lineage import ARTIFACT_FIELD
 from nats_sinks.audit.retention.eraser import Doomed, Eraser, Message
 from nats_sinks.audit.retention.plan import Fate, Judge, Request, Tally
 from nats_sinks.audit.search import Progress, no_progress
@@ -63,14 +61,11 @@ def apply(
             left = _round(store, eraser, request, progress, erasing=False)
         if not left.fates[Fate.ERASE]:
             break
-    removal = Removal()
-    with store.log.maintenance():  # Also finishes what a crash left undone.
-        if store.artifacts:
-            with eraser.reader() as reader:
-                removal = store.artifacts.remove_condemned(store.log.store_id(), partial(_is_named, reader))
+    eraser.remove_artifacts()
+    with store.log.maintenance():
         traces = store.log.traces_of_erasure() if eraser.erased or before.erased else []
     after = verify(store, (), progress, store.artifacts) if eraser.erased else before
-    return Result(eraser.erased, left, removal, _copies_outside(store, eraser), traces, after.faults)
+    return Result(eraser.erased, left, eraser.artifacts, _copies_outside(store, eraser), traces, after.faults)
 
 
 def _round(store: Store, eraser: Eraser, request: Request | None, progress: Progress, *, erasing: bool) -> Tally:
@@ -139,12 +134,6 @@ def _logs_to_spare(before: Verification, accept_damage: bool) -> set[str]:
             problem += " Only closed logs are damaged: check that `hold list` lacks no hold, then add --accept-damage."
         raise IntegrityError(problem)
     return {log for log in damaged if log}
-
-
-def _is_named(reader: Reader, digest: str) -> bool:
-    return any(
-        record.artifact and record.artifact.sha256 == digest for _, record in reader.find(ARTIFACT_FIELD, digest)
-    )
 
 
 def _copies_outside(store: Store, eraser: Eraser) -> list[dict[str, Any]]:
