@@ -179,16 +179,19 @@ def release_hold(store: Store, hold_id: str, authority: str, reason: str | None)
             raise CustodyError(f"There is no hold {hold_id}. `nats-sink hold list CONFIG` gives their ids.")
         if hold.release:
             return False
-        if hold.data.get("encrypted"):
-            reason = reason and _without_secrets(store, hold, reason)
+        secrets = _encrypted_values(store, [hold])
+        authority, reason = without_values(authority, secrets), reason and without_values(reason, secrets)
         hold.release = Notice.of("hold_release", id=hold_id, authority=authority, reason=reason)
         store.log.add_notices([hold.release])
         save_copy(store, hold)
     return True
 
 
-def _without_secrets(store: Store, hold: Hold, text: str) -> str:
-    return without_values(text, Hold.parse(hold.data, hold.ref, ReaderKeys(store.config).digest_key).scope.values())
+def _encrypted_values(store: Store, holds: list[Hold]) -> list[str]:
+    """Return the values that the log has only encrypted, and that no text in it may quote."""
+    keys = ReaderKeys(store.config)
+    opened = [Hold.parse(hold.data, hold.ref, keys.digest_key) for hold in holds if hold.data.get("encrypted")]
+    return [value for hold in opened for value in hold.scope.values()]
 
 
 def review_holds(store: Store, authority: str, reason: str) -> tuple[int, list[Hold]]:
@@ -199,7 +202,8 @@ def review_holds(store: Store, authority: str, reason: str) -> tuple[int, list[H
         book.reconcile(store)
         covers, holds = list(book.unreviewed), book.active_holds()
         if covers:
-            ids = [hold.id for hold in holds]
+            ids, secrets = [hold.id for hold in holds], _encrypted_values(store, book.holds)
+            authority, reason = without_values(authority, secrets), without_values(reason, secrets)
             store.log.add_notices(
                 [Notice.of("hold_review", covers=covers, holds=ids, authority=authority, reason=reason)]
             )
