@@ -8,7 +8,7 @@ from nats_sinks.audit.selection import Selection
 from nats_sinks.cli import erasing
 from nats_sinks.cli.options import REF, WORDS, with_format, with_store
 from nats_sinks.cli.output import plural, print_json, progress_bar, say
-from nats_sinks.cli.selecting import with_selection
+from nats_sinks.cli.selecting import with_binding_selection
 from nats_sinks.records.record import Ref
 from nats_sinks.store.store import Store
 
@@ -19,7 +19,7 @@ _UNMET = (Fate.HELD, Fate.WAITING, Fate.KEPT, Fate.UNREADABLE)
 
 @click.command()
 @with_store
-@with_selection
+@with_binding_selection
 @click.option("--record", "records", type=REF, multiple=True, help="This record too, by its name. Repeatable.")
 @click.option("--authority", required=True, type=WORDS, help="Who or what orders the erasure.")
 @click.option("--reason", required=True, type=WORDS, help="Such as the number of the request.")

@@ -12,7 +12,7 @@ from nats_sinks.audit.search import Progress, Search, records_of
 from nats_sinks.audit.selection import Selection
 from nats_sinks.cli.options import WORDS, Parsed, with_format, with_store, with_store_to_read
 from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
-from nats_sinks.cli.selecting import with_selection
+from nats_sinks.cli.selecting import with_binding_selection
 from nats_sinks.common.times import format_time, parse_duration, parse_time
 from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.store import Store
@@ -64,7 +64,7 @@ def _as_json(hold: Hold, records: int | None) -> dict[str, Any]:
 
 @command.command()
 @with_store
-@with_selection
+@with_binding_selection
 @click.option("--classification", type=WORDS, multiple=True, help="The same as --where classification=VALUE.")
 @click.option("--authority", required=True, type=WORDS, help="Who or what orders the hold.")
 @click.option("--reason", required=True, type=WORDS)

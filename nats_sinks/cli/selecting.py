@@ -1,5 +1,6 @@
 """The options by which every command picks records."""
 
+import re
 from collections.abc import Callable
 from functools import wraps
 from typing import Any
@@ -8,33 +9,59 @@ import click
 
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.selection import STATUSES, Selection, checked_path
-from nats_sinks.cli.options import SUBJECT, TEXT, TIME, Command
+from nats_sinks.cli.options import SUBJECT, TEXT, TIME, Command, Parsed
 from nats_sinks.store.store import Store
 
 _PATHS = "a lineage field, metadata.a.b, body.a.b, header.Name, classification, priority, label or status"
-_OPTIONS: list[Callable[[Command], Command]] = [
-    click.option("--where", type=TEXT, multiple=True, metavar="PATH=VALUE", help=f"PATH is {_PATHS}. Repeatable."),
-    click.option("--field", help="With --value: the same as --where FIELD=VALUE."),
-    click.option("--value", "values", type=TEXT, multiple=True, help="Repeat it for any of several."),
-    click.option("--subject", "subjects", type=SUBJECT, multiple=True, help="With NATS wildcards. Repeatable."),
-    click.option("--since", type=TIME, help="From this time on: ISO 8601 (UTC if it has no zone), or an age like 2h."),
-    click.option("--until", type=TIME, help="Before this time."),
-    click.option(
-        "--time",
-        "clock",
-        type=click.Choice(["created", "jetstream", "stored"], case_sensitive=False),
-        default="created",
-        show_default=True,
-        help="The time that --since and --until test. `created` is the publisher's, else JetStream's.",
-    ),
-]
+
+
+def _plain_moment(text: str) -> int:
+    if minutes := re.fullmatch(r"([0-9.]+)\s*m", text.strip(), flags=re.IGNORECASE):
+        number = minutes[1]
+        raise click.BadParameter(f"`m` is ambiguous: write {number}min for minutes, or {number}mo for months.")
+    at_ns: int = TIME.convert(text, None, None)
+    return at_ns
+
+
+_SUBJECT = Parsed("subject", lambda text: SUBJECT.convert(text.encode().decode(), None, None), "a subject in UTF-8")
+_PLAIN_TIME = Parsed("time", _plain_moment, "an ISO 8601 time or an age")
+
+
+def _options(time: Parsed) -> list[Callable[[Command], Command]]:
+    return [
+        click.option("--where", type=TEXT, multiple=True, metavar="PATH=VALUE", help=f"PATH is {_PATHS}. Repeatable."),
+        click.option("--field", type=TEXT, help="With --value: the same as --where FIELD=VALUE."),
+        click.option("--value", "values", type=TEXT, multiple=True, help="Repeat it for any of several."),
+        click.option("--subject", "subjects", type=_SUBJECT, multiple=True, help="With NATS wildcards. Repeatable."),
+        click.option(
+            "--since", type=time, help="From this time on: ISO 8601 (UTC if it has no zone), or an age like 2h."
+        ),
+        click.option("--until", type=time, help="Before this time."),
+        click.option(
+            "--time",
+            "clock",
+            type=click.Choice(["created", "jetstream", "stored"], case_sensitive=False),
+            default="created",
+            show_default=True,
+            help="The time that --since and --until test. `created` is the publisher's, else JetStream's.",
+        ),
+    ]
+
 
 with_scan = click.option("--scan", is_flag=True, help="Read every record, and trust no index.")
 
 
 def with_selection(function: Command) -> Command:
     """Add the options that select records, and pass `selection`. It goes below `with_store`."""
+    return _with_selection(function, is_binding=False)
 
+
+def with_binding_selection(function: Command) -> Command:
+    """Do as `with_selection` for a command that decides what is kept. It refuses `6m` and empty values."""
+    return _with_selection(function, is_binding=True)
+
+
+def _with_selection(function: Command, *, is_binding: bool) -> Command:
     @wraps(function)
     def command(
         store: Store,
@@ -60,9 +87,12 @@ def with_selection(function: Command) -> Command:
             if not equals:
                 raise click.BadParameter("write it as PATH=VALUE, such as track_id=TRACK-9001.", param_hint="--where")
             selection = _narrowed(selection, store, "--where", path, (value,))
+        for path, wanted in selection.where.items() if is_binding else ():
+            if not all(map(str.strip, wanted)):
+                raise click.UsageError(f"A value for {path} is empty. Is a shell variable not set?")
         function(store, selection=selection, **options)
 
-    for option in reversed(_OPTIONS):
+    for option in reversed(_options(_PLAIN_TIME if is_binding else TIME)):
         command = option(command)  # type: ignore[assignment]
     return command
 
