@@ -70,7 +70,10 @@ def command(
         print_json({"ok": ok} | erasing.result_as_json(result) | _left_as_json(result.left))
     else:
         erasing.print_result(store, result)
-        if ok:
+        if ok and (similar := result.left.fates[Fate.SIMILAR]):
+            near = f"{plural(similar, 'record')} with the value in another spelling or place"
+            say(f"OK: no exact match is left, and the store verifies. Kept {near}.", color="yellow")
+        elif ok:
             say("OK: no record of this selection is left, and the store verifies.", color="green")
         else:
             left = plural(unmet + result.left.fates[Fate.ERASE], "record")

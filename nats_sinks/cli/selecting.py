@@ -15,16 +15,23 @@ from nats_sinks.store.store import Store
 _PATHS = "a lineage field, metadata.a.b, body.a.b, header.Name, classification, priority, label or status"
 
 
-def _plain_moment(text: str) -> int:
-    if minutes := re.fullmatch(r"([0-9.]+)\s*m", text.strip(), flags=re.IGNORECASE):
-        number = minutes[1]
-        raise click.BadParameter(f"`m` is ambiguous: write {number}min for minutes, or {number}mo for months.")
+def _moment(text: str) -> int:
     at_ns: int = TIME.convert(text, None, None)
+    if abs(at_ns) >= 2**63:  # No command could print it, and a hold would keep it for ever.
+        raise ValueError
     return at_ns
 
 
+def _unambiguous_moment(text: str) -> int:
+    if minutes := re.fullmatch(r"([0-9.]+)\s*m", text.strip(), flags=re.IGNORECASE):
+        number = minutes[1]
+        raise click.BadParameter(f"`m` is ambiguous: write {number}min for minutes, or {number}mo for months.")
+    return _moment(text)
+
+
 _SUBJECT = Parsed("subject", lambda text: SUBJECT.convert(text.encode().decode(), None, None), "a subject in UTF-8")
-_PLAIN_TIME = Parsed("time", _plain_moment, "an ISO 8601 time or an age")
+_TIME = Parsed("time", _moment, "an age of less than 300 years")
+_UNAMBIGUOUS_TIME = Parsed("time", _unambiguous_moment, "an age of less than 300 years")
 
 
 def _options(time: Parsed) -> list[Callable[[Command], Command]]:
@@ -92,7 +99,7 @@ def _with_selection(function: Command, *, is_binding: bool) -> Command:
                 raise click.UsageError(f"A value for {path} is empty. Is a shell variable not set?")
         function(store, selection=selection, **options)
 
-    for option in reversed(_options(_PLAIN_TIME if is_binding else TIME)):
+    for option in reversed(_options(_UNAMBIGUOUS_TIME if is_binding else _TIME)):
         command = option(command)  # type: ignore[assignment]
     return command
 
