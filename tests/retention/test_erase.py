@@ -11,7 +11,7 @@ from tests.admission.helpers import add_order_profile, key, order
 from tests.audit.offline import tracked
 from tests.evidence.helpers import WITHOUT_ORACLE, ask, run
 from tests.retention.helpers import all_bytes, doomed, hold, surviving
-from tests.selection.helpers import WHY, erase, store
+from tests.selection.helpers import WHY, erase, erasing, store
 from tests.support.site import COMMAND, message
 
 PERSON = "Ada-Quill"
@@ -27,7 +27,7 @@ def test_nothing_of_the_person_is_left_in_the_store_or_its_receipt(any_site):
     site.configure(sink={"idempotency": {"strategy": "message_id"}})
     store(site, [about(PERSON), about("Bo"), about(PERSON), about(PERSON, 1)])
     why = "--authority", f"{PERSON.upper()} herself", "--reason", f"Request 12 by {PERSON}"
-    assert ask(site, "erase", "--where", f"body.driver={PERSON}", *why, "--yes")["erased"] == 3
+    assert erasing(site, "erase", "--where", f"body.driver={PERSON}", *why)["erased"] == 3
     assert PERSON.lower().encode() not in all_bytes(site).lower()
     [receipt] = site.notices("erasure")
     assert (receipt["request"]["reason"], receipt["request"]["paths"]) == ("Request 12 by (redacted)", ["body.driver"])
@@ -58,7 +58,7 @@ def test_without_yes_it_shows_its_plan_and_changes_nothing(any_site):
 def test_on_a_terminal_it_asks_and_the_default_is_no(offline, answer, code, left):
     store(offline, doomed(1))
     keyboard, terminal = pty.openpty()
-    with open(keyboard, "wb", buffering=0) as keys, open(terminal, "rb") as stdin:
+    with os.fdopen(keyboard, "wb", buffering=0) as keys, os.fdopen(terminal, "rb") as stdin:
         keys.write(answer)
         command = [*COMMAND, "erase", offline.path, "--subject", ">", *WHY]
         done = subprocess.run(command, stdin=stdin, capture_output=True, text=True, timeout=60)
@@ -94,6 +94,7 @@ def test_it_names_what_it_could_not_read_and_record_erases_that(any_site):
     named = [f"--record={name}" for name in result["unreadable_records"]]
     assert erase(site, "--where", f"body.order={PERSON}", *named)["erased"] == 2
     assert surviving(site) == [4, 5]
+    assert "Kept 1 record with" in run(site, "erase", "--where", f"body.order={PERSON}", *WHY, "--yes").stdout
 
 
 def test_the_name_of_a_replayed_quarantine_record_erases_its_replay_too(offline):
@@ -128,6 +129,7 @@ def test_a_name_that_is_no_message_is_refused(offline):
         ["--where", "=beta"],
         ["--where", "body..a=1"],
         ["--subject", ""],
+        ["--since", "99999y"],
         ["--subject", os.fsdecode(b"events.\xff")],
         ["--field", os.fsdecode(b"body.\xff"), "--value", "1"],
         ["--where", os.fsdecode(b"tenant=\xff")],

@@ -23,7 +23,7 @@ from tests.retention.helpers import (
     release,
     surviving,
 )
-from tests.selection.helpers import erase, store
+from tests.selection.helpers import erase, erasing, store
 from tests.support.site import message, wait_for
 
 DAY_NS = 86_400 * 10**9
@@ -89,7 +89,7 @@ def test_a_hold_placed_once_oracle_has_ended_the_lease_stops_the_erasure(oracle_
     before_the_tombstones(monkeypatch, end_the_lease_and_hold)
     assert "holds changed" in run(site, "retention apply", "--yes", code=1).stderr
     assert surviving(site) == [1, 2]
-    assert apply(site)["held"] == 1
+    assert erasing(site, "retention apply")["held"] == 1
     assert surviving(site) == [2]
 
 

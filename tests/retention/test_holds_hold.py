@@ -6,8 +6,8 @@ import pytest
 
 from tests.admission.helpers import add_order_profile, add_profile, key, order
 from tests.evidence.helpers import WITHOUT_ORACLE, ask, backed_up, run
-from tests.retention.helpers import all_bytes, apply, doomed, expire, hold, release, surviving
-from tests.selection.helpers import WHY, exported, found, store
+from tests.retention.helpers import all_bytes, doomed, expire, hold, release, surviving
+from tests.selection.helpers import WHY, erasing, exported, found, store
 from tests.support.site import message
 
 SENSOR_EVENT = {
@@ -28,7 +28,7 @@ def sensor_event(**fields):
 
 def left_after_expiry(site):
     expire(site, ">")
-    apply(site)
+    erasing(site, "retention apply")
     return surviving(site)
 
 

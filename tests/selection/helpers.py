@@ -43,3 +43,11 @@ def exported(site, *flags):
 
 def erase(site, *flags, code=0):
     return ask(site, "erase", *flags, *WHY, "--yes", code=code)
+
+
+def erasing(site, command, *flags):
+    """Run a command that erases. The Oracle rig has no statistics to ask, so there it may fail for them alone."""
+    result = ask(site, command, *flags, "--yes", code=None)
+    assert (result["faults"], result["expired_left"]) == ([], 0)
+    assert result["ok"] or (result["traces"] and all("Oracle's statistics" in each for each in result["traces"]))
+    return result
