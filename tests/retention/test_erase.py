@@ -22,6 +22,7 @@ def about(person, number=0):
     return message(body, {"X-Driver": person}, f"events.{person}", id=f"{person}-{number}", metadata={"tenant": person})
 
 
+@WITHOUT_ORACLE
 def test_nothing_of_the_person_is_left_in_the_store_or_its_receipt(any_site):
     site = any_site
     site.configure(sink={"idempotency": {"strategy": "message_id"}})

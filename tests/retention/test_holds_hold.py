@@ -155,6 +155,7 @@ def test_a_bare_m_is_refused_wherever_it_decides_what_is_kept(offline):
     assert all_bytes(offline) == before
 
 
+@WITHOUT_ORACLE
 def test_after_a_restore_lost_holds_are_entered_again_and_nothing_goes_until_a_review(any_site):
     site = any_site
     expire(site)
