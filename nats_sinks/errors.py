@@ -35,6 +35,10 @@ class NatsUnavailable(CustodyError):
     """The server did not answer. It may later."""
 
 
+class Denied(NatsUnavailable):
+    """The server's permissions do not allow a request. Someone may grant it later."""
+
+
 class IntegrityError(CustodyError):
     """The store contradicts its evidence. The daemon stops rather than sign over it."""
 

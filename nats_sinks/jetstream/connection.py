@@ -15,7 +15,7 @@ from nats.aio.client import Client
 from nats_sinks.common.strictjson import NOT_JSON, decode, encode
 from nats_sinks.config.base import redact_url
 from nats_sinks.config.transport import NatsConfig
-from nats_sinks.errors import CustodyError, NatsUnavailable
+from nats_sinks.errors import CustodyError, Denied, NatsUnavailable
 from nats_sinks.jetstream import tap
 from nats_sinks.jetstream.framing import Framer, Frames
 from nats_sinks.jetstream.login import login_options
@@ -60,7 +60,9 @@ class Connection:
         self._last_error: Exception | None = None
         self._established = False
         self._told_at: dict[str, float] = {}
-        self._requests: set[asyncio.Timeout] = set()
+        self._requests: dict[asyncio.Timeout, str] = {}
+        """The subject of each request that waits for its answer."""
+        self._refused: set[asyncio.Timeout] = set()
 
     async def __aenter__(self) -> Self:
         await self._connect()
@@ -151,12 +153,26 @@ class Connection:
         if "permissions violation" in text:
             self.denied = text
             self._denials += 1
+            if self._refuse_requests(text):
+                return
         # Each ACK and each inbox has a subject of its own, and would get a line of its own.
         kind, now = re.sub(r'(\$js\.ack|_inbox)\.[^"]*', r"\1", text.lower()), time.monotonic()
         self._told_at = {told: at for told, at in self._told_at.items() if now - at < _REPEAT_ERROR_SECONDS}
         if self._established and kind not in self._told_at:
             self._told_at[kind] = now
             logger.warning("NATS: %s", text)
+
+    def _refuse_requests(self, violation: str) -> bool:
+        """End the requests that the server has just denied, since no answer will come. Their callers say so."""
+        denied = [each for each, subject in self._requests.items() if f'"{subject.lower()}"' in violation.lower()]
+        for request in denied:
+            self._refused.add(request)
+            if not request.expired():
+                request.reschedule(0)
+        return bool(denied)
+
+    def _denial(self, subject: str) -> Denied:
+        return Denied(f"NATS at {self.address} reported a permissions violation for publish to {subject}: grant that.")
 
     async def _on_disconnect(self) -> None:
         if self._established:
@@ -199,26 +215,30 @@ class Connection:
         except _FAILURES:
             raise NatsUnavailable(f"NATS at {self.address} did not take a message on {subject}.") from None
         if self._denials != denials and f'"{subject.lower()}"' in (self.denied or "").lower():
-            raise NatsUnavailable(f"NATS at {self.address} reported a {self.denied}: grant that.")
+            raise self._denial(subject)
 
     async def request(self, subject: str, body: bytes, headers: dict[str, str] | None = None) -> bytes:
         if not self.connected:
             raise NatsUnavailable(f"Not connected to NATS at {self.address}.")
         try:
             async with asyncio.timeout(None) as request:
-                self._requests.add(request)
+                self._requests[request] = subject
                 try:
                     return (await self.client.request(subject, body, REQUEST_SECONDS, headers=headers)).data
                 finally:
-                    self._requests.remove(request)
+                    del self._requests[request]
         except nats.errors.NoRespondersError:
             advice = "Check that JetStream is on for this account, and nats.domain"
             raise NatsUnavailable(f"Nothing at {self.address} answers {subject}. {advice}.") from None
         except (*_FAILURES, RuntimeError):
+            if request in self._refused:
+                raise self._denial(subject) from None
             if not self.connected:
                 raise NatsUnavailable(f"Not connected to NATS at {self.address}.") from None
             cause = f"It reported a {self.denied}: grant that" if self.denied else "It may be busy or have no leader"
             raise NatsUnavailable(f"NATS at {self.address} did not answer {subject}. {cause}.") from None
+        finally:
+            self._refused.discard(request)
 
     async def ask(self, subject: str, body: bytes, headers: dict[str, str] | None = None) -> dict[str, Any]:
         """A request that JetStream answers with JSON."""
