@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from nats_sinks.admission.admit import Admission
 from nats_sinks.cli.main import main
 from nats_sinks.records.envelope import Delivery
+from nats_sinks.store.digest_key import digest_key_for_writing
 from nats_sinks.store.plugins import open_store
 from tests.audit.offline import EPOCH_NS
 from tests.support.stores import SqlSite
@@ -34,7 +35,7 @@ def ask(site, command, *arguments, code=0):
 
 
 def admitted(config, messages, start=1, epoch_ns=EPOCH_NS):
-    admit = Admission(config).admit
+    admit = Admission(config, digest_key_for_writing(config)).admit
     return [
         admit(Delivery(*each, "EVENTS", n, epoch_ns + n, "custody", n, epoch_ns + n))
         for n, each in enumerate(messages, start)

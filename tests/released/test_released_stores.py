@@ -83,7 +83,7 @@ def test_a_released_store_reads_back_verifies_and_grows(request, name):
     invoke("verify-proof", grown, "--key", SIGNER.verifier)
 
     site.configure(retention={"rules": [{"subject": "events.>", "keep": "0s"}]})
-    run(site, "retention apply", "--yes", code=None if "oracle" in name else 0)  # The rig shows no statistics.
+    run(site, "retention apply", "--yes")
     kept = [each for each in json_lines(run(site, "export").stdout) if each["status"] != "erased"]
     assert [each["subject"] for each in kept].count("events.sealed") == 1
     assert sum(each["message_id"] == "plain" for each in kept) == (0 if name == "v1" else 4)

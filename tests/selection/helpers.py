@@ -46,8 +46,7 @@ def erase(site, *flags, code=0):
 
 
 def erasing(site, command, *flags):
-    """Run a command that erases. The Oracle rig has no statistics to ask, so there it may fail for them alone."""
-    result = ask(site, command, *flags, "--yes", code=None)
-    assert (result["faults"], result["expired_left"]) == ([], 0)
-    assert result["ok"] or (result["traces"] and all("Oracle's statistics" in each for each in result["traces"]))
+    """Run a command that erases, which must leave nothing behind."""
+    result = ask(site, command, *flags, "--yes")
+    assert (result["ok"], result["faults"], result["expired_left"], result["traces"]) == (True, [], 0, [])
     return result
