@@ -23,6 +23,7 @@ from nats_sinks.cli.selecting import with_selection
 from nats_sinks.common.times import format_time
 from nats_sinks.errors import CustodyError, IntegrityError
 from nats_sinks.records.record import ANY_QUARANTINE, Ref
+from nats_sinks.store.reader import VERIFY_ADVICE
 from nats_sinks.store.store import Store
 
 _WHICH = Parsed(
@@ -142,7 +143,7 @@ def replay_(store: Store, choice: Choice, dry_run: bool, as_json: bool) -> None:
 
     result = replay(store.config, store, choice, dry_run=dry_run)
     if as_json:
-        print_json(result)
+        print_json(result | {"problems": [line for line in result["problems"] if not line.startswith(VERIFY_ADVICE)]})
     else:
         _print_replay(result)
     if result["problems"]:

@@ -103,7 +103,9 @@ def test_a_replay_does_not_sign_an_edited_record(any_site):
     site.configure(pre_sink_policy=None)
     result = site.json("quarantine replay", code=1)
     assert (result["stored"], result["duplicate"], result["quarantined"]) == (1, 0, 0)
-    assert "are damaged" in result["problems"][0]
+    [problem] = result["problems"]
+    assert "are damaged" in problem
+    assert "says more" in site.cli("quarantine replay", code=1).stderr
     exported = json_lines(site.cli("export", "--status", "stored", code=1).stdout)
     assert [record["payload"] for record in exported] == [{"pay": 200}]
 
