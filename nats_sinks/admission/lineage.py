@@ -42,6 +42,23 @@ def ids_in(metadata: dict[str, Any]) -> list[tuple[str, str]]:
     return ids
 
 
+def single_ids(metadata: dict[str, Any]) -> dict[str, str] | None:
+    """Return what `ids_in` does, in a third of the time, for the usual metadata: one string a field. Else None."""
+    if "correlation" in metadata:
+        return None
+    ids = {}
+    for field in metadata:
+        if field in _BUILT_IN_FIELDS:
+            if type(value := metadata[field]) is not str:
+                return None
+            ids[field] = value
+    if type(source := metadata.get("source")) is dict and "source_system" in source:
+        if type(value := source["source_system"]) is not str or "source_system" in ids:
+            return None
+        ids["source_system"] = value
+    return ids
+
+
 def _ids_at(fields: dict[str, Any]) -> list[tuple[str, str]]:
     ids = []
     for field in fields:

@@ -7,7 +7,7 @@ import msgspec
 from msgspec import Raw
 
 from nats_sinks.admission.headers import HeaderReader
-from nats_sinks.admission.lineage import CONTEXT_HEADERS, ids_in, read_context
+from nats_sinks.admission.lineage import CONTEXT_HEADERS, ids_in, read_context, single_ids
 from nats_sinks.common import subjects
 from nats_sinks.common.memo import Memo
 from nats_sinks.common.strictjson import decode_objects, encode
@@ -158,6 +158,9 @@ class Normalizer:
             return None
         for envelope, metadata, raw in zip(envelopes, values, map(Raw, raws), strict=True):
             envelope.mission_metadata, envelope.mission_metadata_json = metadata, raw
+            if (single := single_ids(metadata)) is not None:
+                envelope.lineage = single
+                continue
             ids = ids_in(metadata)
             envelope.lineage = dict(ids)
             if len(envelope.lineage) < len(ids):  # A field has several values.

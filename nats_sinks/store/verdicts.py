@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from itertools import count
 from typing import NamedTuple
 
 from nats_sinks.records.batch import Batch, Derive
@@ -56,7 +57,7 @@ def settle(batch: Batch, known: Known, next_ref: Ref, derive: Derive, dead_lette
     """Decide what to append at `next_ref`. The batch stays as it is, so it can be settled again after a rollback."""
     outcomes = rejections_of(batch)
     if _is_all_new(batch, known):
-        refs: list[Ref | None] = [Ref(next_ref.log, next_ref.index + position) for position in range(len(batch))]
+        refs: list[Ref | None] = list(map(Ref, [next_ref.log] * len(batch), count(next_ref.index)))
         return Settled(batch, Counter(stored=len(batch) - len(outcomes), quarantined=len(outcomes)), outcomes, refs)
     deliveries, holders = dict(known.deliveries), dict(known.holders)
     fresh: list[int] = []
