@@ -1,5 +1,6 @@
 """The entry point. A command's module is imported only when it runs, so that queries start fast."""
 
+import atexit
 import errno
 import gc
 import logging
@@ -88,6 +89,10 @@ class _Commands(click.Group):
                 formatter.write_dl([(f"{each.name:<21}", each.get_short_help_str(70)) for each in commands])
 
     def invoke(self, ctx: click.Context) -> Any:
+        # Records hold no cycles, and modules live to the end. Collecting often, from the command's imports on, and
+        # again at the exit would only walk them over and over, for a tenth of a query's time.
+        gc.set_threshold(100_000)
+        atexit.register(gc.freeze)
         try:
             return super().invoke(ctx)
         except (CustodyError, OSError) as error:
@@ -108,5 +113,3 @@ def main() -> None:
 
     New here? Try `nats-sink demo`. Exit codes: 0 fine, 1 a failure or a fault found, 2 usage or config.
     """
-    # Records hold no cycles, so frequent collections would only walk them over and over.
-    gc.set_threshold(100_000)

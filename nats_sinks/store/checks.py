@@ -1,6 +1,7 @@
 """Whether lines are the ones that a commit signs. Every reader and writer asks here."""
 
 from collections.abc import Sequence
+from itertools import compress, repeat
 from typing import NamedTuple
 
 from nats_sinks.ledger.commit import Commit, decode_commit
@@ -28,8 +29,8 @@ class SoundBatch(NamedTuple):
 def hash_lines(lines: Sequence[bytes]) -> Hashed:
     """Return the leaf of each line. An erased record's is the hash that its tombstone keeps."""
     hashed = Hashed(leaf_hashes(lines), [])
-    for position, line in enumerate(lines):
-        if line.startswith(TOMBSTONE_PREFIX) and isinstance(entry := decode_entry(line), Tombstone):
+    for position, line in compress(enumerate(lines), map(bytes.startswith, lines, repeat(TOMBSTONE_PREFIX))):
+        if isinstance(entry := decode_entry(line), Tombstone):
             hashed.leaves[position] = entry.leaf_hash[:HASH_SIZE].ljust(HASH_SIZE, b"\0")
             hashed.tombstones.append((entry, line))
     return hashed

@@ -244,10 +244,10 @@ class Reader:
 
     def decode(self, log: str, lines: list[bytes]) -> list[tuple[bytes, Entry]]:
         entries = list(map(decode_entry, lines))
-        readable = [(line, entry) for line, entry in zip(lines, entries, strict=True) if entry is not None]
-        if len(readable) < len(lines):
-            self.report(log, f"Log {log} has an entry that this version cannot read")
-        return readable
+        if all(entries):
+            return list(zip(lines, entries, strict=True))  # type: ignore[arg-type]
+        self.report(log, f"Log {log} has an entry that this version cannot read")
+        return [(line, entry) for line, entry in zip(lines, entries, strict=True) if entry is not None]
 
     # Looking things up. The store's index names the candidates, and `verify` checks that it hides none.
 
