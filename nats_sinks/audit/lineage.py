@@ -5,7 +5,7 @@ from typing import Any
 
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.search import DAMAGED_CONTENT, Search, damaged_record, records_of
-from nats_sinks.audit.selection import Selection, checked_path, created_at_ns
+from nats_sinks.audit.selection import Selection, checked_field, created_at_ns
 from nats_sinks.common.strictjson import decode
 from nats_sinks.errors import ConfigError
 from nats_sinks.records.record import Record, Ref
@@ -86,7 +86,7 @@ def query_lineage(
     """Return one page of the records that have this value in a lineage field, or at a path such as `metadata.a.b`."""
     keys = ReaderKeys(store.config)
     try:
-        selection = Selection({checked_path(field, lambda: keys.rules.fields): (value,)})
+        selection = Selection({checked_field(field, lambda: keys.rules.fields): (value,)})
         cursor = Ref.parse(after) if isinstance(after, str) else after
     except ValueError as error:
         raise ConfigError(f"The field or the cursor {error}.") from None

@@ -1,14 +1,14 @@
 """Whether a record is exactly what a selection asks for. It goes by its own bytes, and the present profiles."""
 
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 from nats_sinks.admission.contents import Contents
 from nats_sinks.admission.lineage import BUILT_IN_FIELDS, FIXED_FIELDS, ids_in
 from nats_sinks.audit.keys import Locked, ReaderKeys
-from nats_sinks.audit.selection import MARKINGS, Selection, is_lineage_field
+from nats_sinks.audit.probe import Probe, scalars
+from nats_sinks.audit.selection import MARKINGS, Selection, lineage_path
 from nats_sinks.common import subjects
 from nats_sinks.records.fieldpath import FieldPath
 from nats_sinks.records.record import Record, Tombstone
@@ -18,13 +18,6 @@ field_path = cache(FieldPath)
 # JSON can spell these only as themselves, or with \u.
 _PLAIN_RUN = re.compile(r"[A-Za-z0-9_.:@+-]+")
 _MAX_NEEDLES = 8
-
-
-def as_text(value: object) -> str | None:
-    """Spell a JSON string, number or boolean as a user would type it."""
-    if isinstance(value, bool):
-        return "true" if value else "false"
-    return str(value) if isinstance(value, str | int) else None
 
 
 def plain_values(path: str, record: Record, contents: Contents, keys: ReaderKeys) -> list[str | None]:
@@ -40,8 +33,11 @@ def plain_values(path: str, record: Record, contents: Contents, keys: ReaderKeys
     return values
 
 
-def _scalars(found: list[Any]) -> Iterable[str | None]:
-    return (as_text(item) for value in found for item in (value if type(value) is list else [value]))
+def lines_with(needles: list[bytes], lines: list[bytes]) -> list[bytes]:
+    """Return the lines that have one of the needles."""
+    if len(needles) == 1:
+        return [line for line in lines if needles[0] in line]
+    return [line for line in lines if any(needle in line for needle in needles)] if needles else []
 
 
 class Matcher:
@@ -54,10 +50,16 @@ class Matcher:
         """`is_indexed` says whether a record's stored lineage has all that the present profiles draw for a field."""
         self._selection, self._keys, self._is_indexed = selection, keys, is_indexed
         self._wanted = {path: frozenset(values) for path, values in selection.where.items()}
+        self._drawn = {lineage_path(field): field for field in selection.lineage_fields if field not in FIXED_FIELDS}
+        """By path, the lineage fields that profiles draw."""
         self._spellings = {
-            path: frozenset(each for value in values for each in keys.spellings(value))
-            for path, values in selection.where.items()
-            if is_lineage_field(path) and path not in FIXED_FIELDS
+            path: frozenset(each for value in self._wanted[path] for each in keys.spellings(value))
+            for path in self._drawn
+        }
+        self._probes = {
+            path: Probe(path, wanted)
+            for path, wanted in self._wanted.items()
+            if path.startswith(("body.", "metadata."))
         }
         self._needles = max(map(_needles_of, selection.where.values()), key=_selectivity, default=[])
         # A value from an encrypted body is in the line as its digest, also once its profile is gone.
@@ -65,12 +67,14 @@ class Matcher:
             each.encode() for path, spellings in self._spellings.items() for each in spellings - self._wanted[path]
         ]
         self._may_read_body = any(
-            path.startswith("body.") or (path in self._spellings and keys.rules.may_read_body(path))
+            path.startswith("body.") or (path in self._drawn and keys.rules.may_read_body(self._drawn[path]))
             for path in selection.where
         )
 
     def sift(self, lines: list[bytes]) -> list[bytes]:
         """Drop lines that cannot match, which costs less than parsing them."""
+        for probe in self._probes.values():
+            lines = list(filter(probe.may_match, lines))
         if not self._needles:
             return lines
         # An escape, a header block in base64, or an encrypted body could hide the value.
@@ -79,11 +83,10 @@ class Matcher:
             needles.append(b'"payload_format":"encrypted"')
         else:
             needles += self._digests
+        if all(needles[0] in line for line in lines):
+            return lines
         joined = b"".join(lines)
-        present = [needle for needle in needles if needle in joined]
-        if len(present) == 1:
-            return [line for line in lines if present[0] in line]
-        return [line for line in lines if any(needle in line for needle in present)] if present else []
+        return lines_with([needle for needle in needles if needle in joined], lines)
 
     def takes(self, log: str, entry: Record | Tombstone) -> bool:
         """Raises Locked if the answer depends on a body that cannot be decrypted."""
@@ -96,8 +99,13 @@ class Matcher:
             )
         if selection.subjects and not any(subjects.matches(each, entry.subject) for each in selection.subjects):
             return False
-        contents, is_locked = self._keys.contents(entry), False
+        contents, is_locked = None, False
         for path in self._wanted:
+            if path in self._probes and (matches := self._probes[path].matches(entry)) is not None:
+                if matches:
+                    continue
+                return False
+            contents = contents or self._keys.contents(entry)
             try:
                 if not self._has(path, log, entry, contents):
                     return False
@@ -109,18 +117,18 @@ class Matcher:
 
     def _has(self, path: str, log: str, record: Record, contents: Contents) -> bool:
         wanted = self._wanted[path]
-        if path in self._spellings:
+        if path in self._drawn:
             return self._has_lineage(path, log, record, contents)
         if path.startswith("body."):
-            return not wanted.isdisjoint(_scalars(field_path(path).all({"body": contents.body})))
+            return not wanted.isdisjoint(scalars(field_path(path).all({"body": contents.body})))
         if path.startswith("metadata."):
             found = [value for each in contents.metadata for value in field_path(path).all({"metadata": each})]
-            return not wanted.isdisjoint(_scalars(found))
+            return not wanted.isdisjoint(scalars(found))
         return not wanted.isdisjoint(plain_values(path, record, contents, self._keys))
 
-    def _has_lineage(self, field: str, log: str, record: Record, contents: Contents) -> bool:
-        wanted, rules = self._wanted[field], self._keys.rules
-        was_indexed = not self._spellings[field].isdisjoint(record.values(field))
+    def _has_lineage(self, path: str, log: str, record: Record, contents: Contents) -> bool:
+        field, wanted, rules = self._drawn[path], self._wanted[path], self._keys.rules
+        was_indexed = not self._spellings[path].isdisjoint(record.values(field))
         if field in BUILT_IN_FIELDS:
             ids = (pair for metadata in contents.metadata for pair in ids_in(metadata))
             if was_indexed or any(name == field and value in wanted for name, value in ids):

@@ -9,8 +9,8 @@ from operator import itemgetter
 
 from nats_sinks.admission.lineage import FIXED_FIELDS
 from nats_sinks.audit.keys import Locked, ReaderKeys
-from nats_sinks.audit.matching import Matcher
-from nats_sinks.audit.selection import Selection, is_lineage_field
+from nats_sinks.audit.matching import Matcher, lines_with
+from nats_sinks.audit.selection import Selection, lineage_path
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import ConfigError, CustodyError, IntegrityError
 from nats_sinks.records.record import ANY_QUARANTINE, ANY_REPLAY, Record, Ref, Tombstone
@@ -75,8 +75,7 @@ class Search:
 
     def index_for(self, selection: Selection) -> str | None:
         """Return the field by which to look the selection up, if it has one."""
-        fields = [path for path in selection.where if is_lineage_field(path)]
-        if fields:
+        if fields := selection.lineage_fields:
             return min(fields, key=lambda field: (_count(self.beyond_index(field)), field in _BROAD_FIELDS))
         return "quarantine" if selection.where.get("status") == ("quarantined",) else None
 
@@ -102,7 +101,7 @@ class Search:
 
     def in_log_order(self, selection: Selection, *, use_index: bool = True) -> Iterator[Row]:
         """Yield the selected messages one log after another, or, by a lineage field, in the order of storing."""
-        if any(map(is_lineage_field, selection.where)):
+        if selection.lineage_fields:
             return self.select(selection, use_index=use_index)
         return self._scan(self._everything(), None if selection.takes_all else Matcher(selection, self.keys))
 
@@ -140,13 +139,13 @@ class Search:
         if field == "quarantine":
             values, needles = [ANY_QUARANTINE], [b'"status":"quarantined"']
         else:
-            values = list(selection.where[field])
+            values = list(selection.where[lineage_path(field)])
             if field not in FIXED_FIELDS:
                 values = [each for value in values for each in self.keys.spellings(value)]
             needles = [encode(value) for value in values]
         wanted = set(values)
         for log, lines in self.reader.candidates(field, values, after):
-            rows = self._messages(log, [line for line in lines if any(needle in line for needle in needles)])
+            rows = self._messages(log, lines_with(needles, lines))
             indexed: list[Row] = [
                 (log, line, entry)
                 for _, line, entry in rows

@@ -23,8 +23,23 @@ def created_at_ns(record: Record) -> int:
     return record.jetstream_at_ns if record.created_at_ns is None else record.created_at_ns
 
 
-def is_lineage_field(path: str) -> bool:
-    return "." not in path and path not in _PLAIN_PATHS
+def lineage_path(field: str) -> str:
+    """Return the path of a lineage field: its name, with a prefix if that alone means a marking or the verdict."""
+    return f"lineage.{field}" if field in _PLAIN_PATHS else field
+
+
+def lineage_field(path: str) -> str | None:
+    """Return the lineage field that a path names, if it names one."""
+    if path.startswith("lineage."):
+        return path.removeprefix("lineage.")
+    return None if "." in path or path in _PLAIN_PATHS else path
+
+
+def checked_field(text: str, lineage_fields: Callable[[], Sequence[str]]) -> str:
+    """Do as `checked_path`, but take a name that is also a marking or the verdict for the lineage field."""
+    if text.strip() in _PLAIN_PATHS and text.strip() in lineage_fields():
+        return lineage_path(text.strip())
+    return checked_path(text, lineage_fields)
 
 
 def checked_path(text: str, lineage_fields: Callable[[], Sequence[str]]) -> str:
@@ -34,14 +49,30 @@ def checked_path(text: str, lineage_fields: Callable[[], Sequence[str]]) -> str:
         return fieldpath.checked_path(f"{root.lower()}.{rest}")
     if dot and root.lower() == "header" and re.fullmatch(r"[!-9;-~]+", rest):
         return f"header.{rest.lower()}"
-    if not dot and root.lower() in (*_PLAIN_PATHS, *BUILT_IN_FIELDS, *FIXED_FIELDS):
-        return root.lower()
+    if root.lower() == "record" and rest.lower() in _PLAIN_PATHS:
+        return rest.lower()
+    if not dot and root in (*BUILT_IN_FIELDS, *FIXED_FIELDS):
+        return root
     fields = lineage_fields()
+    if dot and root.lower() == "lineage":
+        return _checked_lineage_path(rest, fields)
+    if not dot and (name := root.lower()) in _PLAIN_PATHS:
+        if name in fields:
+            raise ValueError(f"{name} is ambiguous: write lineage.{name} for the profile's, or record.{name}")
+        if root not in fields:
+            return name
+    return _checked_lineage_path(text.strip(), fields)
+
+
+def _checked_lineage_path(name: str, fields: Sequence[str]) -> str:
+    for spelling in name, name.lower():
+        if spelling in fields:
+            return lineage_path(spelling)
     # People type a field as their events spell it: segmentId for segment_id.
-    alike = [each for each in fields if fieldpath.loose_key(each) == fieldpath.loose_key(text)]
-    if text in fields or len(alike) == 1:
-        return text if text in fields else alike[0]
-    choices = ", ".join([*fields, *_PLAIN_PATHS])
+    alike = [each for each in fields if fieldpath.loose_key(each) == fieldpath.loose_key(name)]
+    if len(alike) == 1:
+        return lineage_path(alike[0])
+    choices = ", ".join([*map(lineage_path, fields), *_PLAIN_PATHS])
     raise ValueError(f"must be a path such as metadata.a.b, body.a.b or header.Name, or one of {choices}")
 
 
@@ -60,6 +91,10 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     @property
     def takes_all(self) -> bool:
         return not self.where and not self.subjects and self.since_ns is None and self.until_ns is None
+
+    @property
+    def lineage_fields(self) -> list[str]:
+        return [field for path in self.where if (field := lineage_field(path))]
 
     def narrowed(self, path: str, values: Sequence[str]) -> "Selection":
         """Return a selection that also asks for one of these values, or for one that it already has at that path."""

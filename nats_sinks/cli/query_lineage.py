@@ -5,7 +5,7 @@ import click
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.lineage import MAX_LIMIT, page_of
 from nats_sinks.audit.search import Search
-from nats_sinks.audit.selection import Selection, is_lineage_field
+from nats_sinks.audit.selection import Selection
 from nats_sinks.cli.options import (
     REF,
     with_decrypt,
@@ -60,7 +60,7 @@ def command(
 
 
 def _print_plan(store: Store, selection: Selection, limit: int, *, scan: bool, as_json: bool) -> None:
-    fields = [] if scan else list(filter(is_lineage_field, selection.where))
+    fields = [] if scan else selection.lineage_fields
     plan = "\n".join(map(store.storage.explain, fields)) or "Read every record, and compare."
     if as_json:
         print_json({"field": next(iter(fields), None), "limit": limit, "plan": plan})

@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.selection import STATUSES, Selection, checked_path
+from nats_sinks.audit.selection import STATUSES, Selection, checked_field, checked_path
 from nats_sinks.cli.options import SUBJECT, TEXT, TIME, Command, Parsed
 from nats_sinks.store.store import Store
 
@@ -105,8 +105,9 @@ def _with_selection(function: Command, *, is_binding: bool) -> Command:
 
 
 def _narrowed(selection: Selection, store: Store, option: str, path: str, values: tuple[str, ...]) -> Selection:
+    checked = checked_field if option == "--field" else checked_path
     try:
-        path = checked_path(path, lambda: ReaderKeys(store.config).rules.fields)
+        path = checked(path, lambda: ReaderKeys(store.config).rules.fields)
     except ValueError as error:
         raise click.BadParameter(f"the field {error}.", param_hint=option) from None
     if path in ("status", "reason"):

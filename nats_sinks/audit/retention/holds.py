@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 from msgspec.structs import replace
 
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.selection import Selection, without_values
+from nats_sinks.audit.selection import Selection, lineage_path, without_values
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import IntegrityError
 from nats_sinks.records.record import Notice, Ref
@@ -36,7 +36,7 @@ class _ScopeV1(msgspec.Struct):
     def selection(self) -> Selection:
         selection = Selection(subjects=(self.subject,) if self.subject else ())
         selection = selection.narrowed("classification", [self.classification] if self.classification else [])
-        return selection.narrowed(self.field, self.values[:1]) if self.field else selection
+        return selection.narrowed(lineage_path(self.field), self.values[:1]) if self.field else selection
 
 
 @dataclass
@@ -112,9 +112,8 @@ def _digest_key_for(store: Store, secret_paths: Iterable[str]) -> bytes | None:
 def add_hold(store: Store, scope: Selection, authority: str, reason: str, expires_at_ns: int | None) -> Hold:
     """Enter a hold. Once this returns, no erasure touches its scope: each reads the holds under the same lock."""
     hold_id, rules = f"hold-{secrets.token_hex(4)}", ReaderKeys(store.config).rules
-    secret = {
-        path: values for path, values in scope.where.items() if path.startswith("body.") or rules.may_read_body(path)
-    }
+    from_body = [lineage_path(field) for field in scope.lineage_fields if rules.may_read_body(field)]
+    secret = {path: values for path, values in scope.where.items() if path.startswith("body.") or path in from_body}
     store.require_logs()
     with store.log.maintenance():
         encrypted = None

@@ -11,8 +11,9 @@ from typing import Any
 from nats_sinks.admission.contents import Contents
 from nats_sinks.admission.lineage import BUILT_IN_FIELDS, FIXED_FIELDS
 from nats_sinks.audit.keys import Locked, ReaderKeys
-from nats_sinks.audit.matching import as_text, field_path, plain_values
-from nats_sinks.audit.selection import MARKINGS, Selection, is_lineage_field
+from nats_sinks.audit.matching import field_path, plain_values
+from nats_sinks.audit.probe import as_text
+from nats_sinks.audit.selection import MARKINGS, Selection, lineage_field
 from nats_sinks.common import subjects
 from nats_sinks.common.memo import Memo
 from nats_sinks.common.strictjson import decode_objects
@@ -89,8 +90,8 @@ class _Reading:
         elif path.startswith("metadata."):
             self._add(field_path(path).all_loosely({"metadata": contents.metadata}))
             self.is_unclear = self._is_malformed
-        elif is_lineage_field(path) and path not in FIXED_FIELDS:
-            self._read_lineage(path)
+        elif (field := lineage_field(path)) and field not in FIXED_FIELDS:
+            self._read_lineage(field)
         else:
             values = plain_values(path, record, contents, self._keys)
             self._add(values)
