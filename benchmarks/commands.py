@@ -14,11 +14,15 @@ from benchmarks.shapes import mission_metadata
 _PATIENCE_SECONDS = 1_800
 _NEW_FILE = "<new file>"
 _READ_RECORDS = "import sys, nats_sinks as api; print(sum(1 for _ in api.read_records(api.load_config(sys.argv[1]))))"
+_RARE_TIME = mission_metadata(50)["event_time"]
 
 SCANS = {
     "verify": ["verify"],
     "export-jsonl": ["export"],
     "export-wire": ["export", "--format", "wire"],
+    "export-rare-value": ["export", "--where", f"metadata.event_time={_RARE_TIME}"],
+    # Every record has this word, and none has it at this path, so all are parsed and judged.
+    "export-common-value": ["export", "--where", "body.note=observation"],
     "coverage": ["coverage", "--offline"],
     "recover": ["recover"],
     "retention-plan": ["retention", "plan"],

@@ -27,6 +27,7 @@ _COLUMNS = {
     "ratio": ("Ours / theirs", ",.2f"),
     "to_default": ("Rate / default", ",.2f"),
     "to_ingest": ("Rate / ingest", ",.2f"),
+    "to_export": ("Rate / export", ",.2f"),
     "to_grep": ("Time / grep", ",.2f"),
     "to_smaller": ("Time / smaller store", ",.2f"),
     "to_empty": ("Time / empty store", ",.2f"),

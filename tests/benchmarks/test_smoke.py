@@ -15,6 +15,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness rea
     [
         ("shapes --only half-rejected-dlq", ["| half-rejected-dlq", "Rate / default"]),
         ("store --records 100 --factor 2 --only verify", ["200 records", "Rate / ingest", "Time / smaller store"]),
+        ("store --records 100 --factor 1 --only export-jsonl --only export-common-value", ["Rate / export"]),
     ],
 )
 def test_a_tiny_run_prints_its_table_and_leaves_nothing(tmp_path, command, shown):
