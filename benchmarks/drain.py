@@ -80,6 +80,7 @@ def measure(name: str, job: Job, messages: int, server_pid: int) -> Figures:
         "cpu_us_per_message": (process.cpu_seconds - cpu_before) / messages * 1e6,
         "server_cpu_us_per_message": server_cpu / messages * 1e6,
         "peak_rss_mb": process.peak_rss / 1e6,
+        "peak_pss_mb": process.peak_pss / 1e6,
     }
 
 
@@ -109,6 +110,7 @@ def _last_ack(connection: Connection, process: Process, last_sequence: int, pati
     # The server stamps the last ACK itself, so polling can be too slow to disturb the run.
     for info in watch(connection, process, interval=0.05, patience=patience):
         process.sample()
+        process.sample_pss()
         if info and info["delivered"]["stream_seq"] >= last_sequence and not info["num_ack_pending"]:
             config = info["config"]
             if config["ack_policy"] != "explicit" or not config.get("durable_name"):

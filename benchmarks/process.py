@@ -12,6 +12,7 @@ from typing import Self
 from benchmarks import BenchmarkError
 
 _EXIT_SECONDS = 60
+_PSS_SECONDS = 0.25  # Reading it walks the page tables, which would slow the contender if done at each sample.
 
 
 def cpu_seconds(pid: int) -> float:
@@ -22,6 +23,11 @@ def cpu_seconds(pid: int) -> float:
 def _peak_rss(pid: int) -> int:
     # Not getrusage: a child's ru_maxrss starts at the size of the process that forked it.
     _, found, rest = Path(f"/proc/{pid}/status").read_text().partition("VmHWM:")
+    return int(rest.split()[0]) * 1024 if found else 0
+
+
+def _pss(pid: int) -> int:
+    _, found, rest = Path(f"/proc/{pid}/smaps_rollup").read_text().partition("\nPss:")
     return int(rest.split()[0]) * 1024 if found else 0
 
 
@@ -41,7 +47,8 @@ def descendants(pid: int) -> list[int]:
 
 class Process:
     def __init__(self, name: str, command: list[str], directory: Path, *, discard_output: bool = False) -> None:
-        self.peak_rss = 0
+        self.peak_rss = self.peak_pss = 0
+        self._pss_at = 0.0
         self._name = name
         self._cpu: dict[int, float] = {}
         self._log = directory / "log.txt"
@@ -71,6 +78,13 @@ class Process:
                 rss += _peak_rss(pid)
                 pids.extend(children(pid))
         self.peak_rss = max(self.peak_rss, rss)
+
+    def sample_pss(self) -> None:
+        """Add up proportional set sizes, in which a page that forked processes share counts once."""
+        if time.monotonic() >= self._pss_at:
+            self._pss_at = time.monotonic() + _PSS_SECONDS
+            with suppress(FileNotFoundError, ProcessLookupError):  # one ended meanwhile
+                self.peak_pss = max(self.peak_pss, sum(map(_pss, [self._child.pid, *descendants(self._child.pid)])))
 
     def exit_status(self) -> int | None:
         # Left unreaped, so that /proc still has its final CPU time.

@@ -18,6 +18,7 @@ _COLUMNS = {
     "cpu_us_per_message": ("CPU µs/msg", ",.1f"),
     "server_cpu_us_per_message": ("Server CPU µs/msg", ",.1f"),
     "peak_rss_mb": ("Peak RSS MB", ",.0f"),
+    "peak_pss_mb": ("Peak PSS MB", ",.0f"),
     "median_ms": ("Median ms", ",.2f"),
     "p99_ms": ("p99 ms", ",.2f"),
     "round_trips_per_100": ("Round trips/100 msgs", ",.2f"),
