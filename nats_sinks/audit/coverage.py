@@ -1,57 +1,54 @@
 """Accounts for every sequence of the stream, and for what each producer says it sent."""
 
-import asyncio
 from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
-from nats_sinks.audit.accounting import StreamSnapshot, account
-from nats_sinks.audit.generations import SequenceMap
+from nats_sinks.accounting.generations import Generation
+from nats_sinks.accounting.losses import Loss
+from nats_sinks.accounting.period import spans_of
+from nats_sinks.audit.account import Account, take_account
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.reread import Rereader
 from nats_sinks.audit.search import DAMAGED_CONTENT, Search, damaged_record
 from nats_sinks.audit.series import Producers
-from nats_sinks.audit.snapshot import look_at_stream
+from nats_sinks.common import ranges
 from nats_sinks.common.strictjson import decode
 from nats_sinks.common.text import printable
 from nats_sinks.config.model import Config
-from nats_sinks.errors import CustodyError
 from nats_sinks.records.record import Record, Tombstone
-from nats_sinks.store.reader import Reader
+from nats_sinks.store.storage import END, Arrival
 from nats_sinks.store.store import Store
 
 _STATUSES = ("stored", "duplicate", "quarantined", "erased")
-_ABSENCES = ("pending", "missing", "unknown", "passed_over", "filtered_out")
+_ABSENCES = ("pending", "missing", "unknown", "passed_over", "filtered_out", "possibly_missing", "accepted")
+_MAX_RANGES_SHOWN = 100
+_MAX_LOSSES_SHOWN = 1000
 _MAX_UNKNOWN_PROFILES = 1000
 
 
 class _Tally:
-    def __init__(self, rereader: Rereader | None, sources: list[dict[str, Any]]) -> None:
-        self._rereader, self._sources = rereader, sources
+    def __init__(self, rereader: Rereader | None, generation: Generation | None) -> None:
+        self._rereader = rereader
+        self._generation = generation if generation and not generation.has_all else None
+        self.of_earlier_generations = 0
         self.statuses: Counter[tuple[str, str]] = Counter()
-        self._sequences: dict[str, SequenceMap] = {}
         self.flags: Counter[str] = Counter()
         self.reasons: Counter[str] = Counter()
         self.unknown_profiles: Counter[tuple[str, str | None]] = Counter()
         self.producers = Producers()
         self.unread_series = 0
 
-    def sequences(self, stream: str) -> SequenceMap:
-        if stream not in self._sequences:
-            self._sequences[stream] = SequenceMap(each for each in self._sources if each["stream"] == stream)
-        return self._sequences[stream]
-
     def add(self, log: str, entry: Record | Tombstone) -> None:
         self.statuses[entry.stream, entry.status] += 1
-        if type(entry) is Record:
-            if entry.flags or entry.reason or entry.series:
-                try:
-                    self._add_findings(entry)
-                except DAMAGED_CONTENT:
-                    raise damaged_record(entry) from None
-            if entry.replay_of:
-                log = "replays"  # One may be from an earlier generation of the stream than its neighbours.
-        self.sequences(entry.stream).add(log, entry.stream_sequence, entry.jetstream_at_ns)
+        if type(entry) is Record and (entry.flags or entry.reason or entry.series):
+            try:
+                self._add_findings(entry)
+            except DAMAGED_CONTENT:
+                raise damaged_record(entry) from None
+        if self._generation and entry.stream == self._generation.stream:
+            arrival = Arrival(log, entry.log_index, entry.stream_sequence, entry.jetstream_at_ns)
+            self.of_earlier_generations += not self._generation.has(arrival)
 
     def _add_findings(self, record: Record) -> None:
         self.flags.update(record.flags)
@@ -73,55 +70,37 @@ class _Tally:
             self.producers.add(series, record.jetstream_at_ns)
 
 
-def _notices(reader: Reader, kind: str) -> list[dict[str, Any]]:
-    return [notice.data for _, notice in reader.notices(kind)]
-
-
-def _ask_server(config: Config, offline: bool) -> tuple[StreamSnapshot | None, list[str]]:
-    bound = "so `missing` counts only the gaps that the daemon recorded, and is a lower bound"
-    if offline:
-        return None, [f"The server was not asked, {bound}."]
-    try:
-        return asyncio.run(look_at_stream(config))
-    except CustodyError as error:
-        return None, [f"The server could not be asked, {bound}. {error}"]
-
-
 def coverage(
     config: Config,
     store: Store,
     *,
     keys: ReaderKeys | None = None,
     offline: bool = False,
+    since_ns: int | None = None,
+    until_ns: int | None = None,
     show_values: bool = False,
     progress: Callable[[int], None] = lambda count: None,
     also: Callable[[str, Record | Tombstone], None] | None = None,
 ) -> dict[str, Any]:
     """`also` sees every message, so that a caller with more to count needs no second pass."""
-    store.reader().finish()  # What is wrong with the store is said before the server is waited for.
-    # The server first: what had left the stream by then, and is in no log afterwards, is really gone.
-    snapshot, notes = _ask_server(config, offline)
+    is_period = since_ns is not None or until_ns is not None
+    since, until = -END if since_ns is None else since_ns, END if until_ns is None else until_ns
+    account = take_account(store, offline=offline, until_ns=until)
     keys = keys or ReaderKeys(config)
-    with store.reader() as reader:
-        sources, gaps = _notices(reader, "source"), _notices(reader, "gap")
-        tally = _Tally(Rereader(config, keys) if keys.decrypt else None, sources)
-        for log, _, entry in Search(reader, keys, progress).interleaved():
-            tally.add(log, entry)
-            if also:
-                also(log, entry)
-    if snapshot:  # And again, since the logs may have grown past what it then said.
-        later, notes = _ask_server(config, offline)
-        snapshot = later and snapshot._replace(last=later.last)
-    exact = not notes
-    streams: list[dict[str, Any]] = []
-    for name in sorted({*(stream for stream, _ in tally.statuses), *(source["stream"] for source in sources)}):
-        generations = tally.sequences(name).generations(source for source in sources if source["stream"] == name)
-        ours = [gap for gap in gaps if gap["stream"] == name]
-        absences = account(generations, ours, snapshot if name == config.nats.stream else None)
-        streams.append({"stream": name} | {status: tally.statuses[name, status] for status in _STATUSES} | absences)
-        one_generation = absences["lives"] == 1 and not absences["maybe_recreated"]
-        exact = exact and name == config.nats.stream and absences["filter_covers_stream"] and one_generation
-        notes += _stream_notes(streams[-1], asked=name == config.nats.stream)
+    tally = _Tally(Rereader(config, keys) if keys.decrypt else None, account.generation)
+    lines = [each for each in account.history.generations if not each.successor]
+    with account.reader as reader:
+        # A watermark speaks for one consumer only.
+        spans = spans_of(reader, since, until) if is_period and len(lines) == 1 else None
+        for log, _, entry in Search(reader, keys, progress).interleaved(spans):
+            if not is_period or since <= entry.jetstream_at_ns < until:
+                tally.add(log, entry)
+                if also:
+                    also(log, entry)
+    losses = [loss for loss in account.losses if loss.overlaps(since, until)]
+    names = sorted({*(stream for stream, _ in tally.statuses), *(each.stream for each in lines)})
+    streams = [_stream(name, account, tally, losses, is_period=is_period) for name in names]
+    notes = _notes(account, streams, offline=offline)
     totals = {name: sum(stream[name] for stream in streams) for name in _STATUSES + _ABSENCES}
     producers = tally.producers.summary()
     if producers and (totals["erased"] or totals["quarantined"] or totals["pending"]):
@@ -133,7 +112,13 @@ def coverage(
         tally.unknown_profiles.clear()
     return {
         **totals,
-        "missing_is_exact": exact,
+        "ok": not (account.unchecked or totals["passed_over"]) and all(loss.accepted for loss in losses),
+        "missing_is_exact": account.is_whole and names == [config.nats.stream] and all(each.exact for each in losses),
+        "since_ns": since_ns,
+        "until_ns": until_ns,
+        "losses": [loss_as_json(loss) for loss in _newest_and_unaccepted(losses)],
+        "loss_count": len(losses),
+        "unchecked": account.unchecked,
         "streams": streams,
         "producers": producers,
         "flags": dict(tally.flags.most_common()),
@@ -154,23 +139,87 @@ def _redact(producers: list[dict[str, Any]]) -> None:
         each |= {"producer": f"Producer {number}", "boot": each["boot"] and "(redacted)"}
 
 
-def _stream_notes(stream: dict[str, Any], *, asked: bool) -> list[str]:
-    name = stream["stream"]
-    notes = {
-        f"{name} is not the config's stream, so its `missing` is a lower bound.": not asked,
-        f"The filter is narrower than {name}, so what left it unread is `unknown`: it may not have been ours.": (
-            not stream["filter_covers_stream"]
-        ),
-        f"What left {name} before the first start, or could not be looked up, is `unknown`.": (
-            stream["unknown"] and stream["filter_covers_stream"]
-        ),
-        f"{name} was recreated or restored. What an earlier generation held beyond our last record is not known.": (
-            stream["lives"] > 1
-        ),
-        f"{name} may have been recreated after one of our records, and have lost its first messages unread.": (
-            stream["maybe_recreated"]
-        ),
-        f"The consumer has passed {stream['passed_over']} messages that are in {name} and in no log. "
-        "Delete the consumer, and the next run stores them.": stream["passed_over"],
+def loss_as_json(loss: Loss) -> dict[str, Any]:
+    return {
+        "stream": loss.stream,
+        "generation": loss.generation,
+        "exact": loss.exact,
+        "count": loss.count if loss.sequences else None,
+        "sequences": loss.sequences[:_MAX_RANGES_SHOWN],
+        "range_count": len(loss.sequences),
+        "beyond": loss.beyond,
+        "after_ns": loss.after_ns,
+        "before_ns": loss.before_ns,
+        "accepted": loss.accepted and loss.accepted._asdict(),
     }
-    return [note for note, applies in notes.items() if applies]
+
+
+def _newest_and_unaccepted(losses: list[Loss]) -> list[Loss]:
+    shown = sorted(losses, key=lambda loss: not loss.accepted)[-_MAX_LOSSES_SHOWN:]
+    return sorted(shown, key=lambda loss: loss.before_ns)
+
+
+def _stream(name: str, account: Account, tally: _Tally, losses: list[Loss], *, is_period: bool) -> dict[str, Any]:
+    """Put each sequence of a stream in a class."""
+    lives = [each for each in account.history.generations if each.stream == name]
+    losses = [loss for loss in losses if loss.stream == name]
+    missing = [
+        span
+        for life in dict.fromkeys(loss.generation for loss in losses)
+        for span in ranges.merge(
+            span for loss in losses if loss.exact and loss.generation == life for span in loss.sequences
+        )
+    ]
+    possible = sum(loss.count for loss in losses if not loss.exact)
+    statuses = {status: tally.statuses[name, status] for status in _STATUSES}
+    counts = dict.fromkeys(_ABSENCES, 0) | {
+        "missing": ranges.count(missing),
+        "unknown": possible,
+        "possibly_missing": possible,
+        "accepted": sum(loss.count for loss in losses if loss.accepted),
+    }
+    generation = account.generation if account.generation and account.generation.stream == name else None
+    if generation:
+        counts |= {"pending": account.beyond.pending, "passed_over": account.beyond.passed_over}
+        counts["unknown"] += account.beyond.undecided
+    if lives and not is_period:
+        before_start = [(1, lives[0].first_sequence - 1)]
+        is_first_life = generation and account.look and not any(cut.above == 0 and cut.sizes for cut in generation.cuts)
+        still_there = ranges.count(ranges.without(before_start, account.removed)) if is_first_life else 0
+        counts["unknown"] += ranges.count(before_start) - still_there
+        counts["filtered_out"] = still_there
+        if generation and account.look and not account.look.scope.complete:
+            stored = sum(statuses.values()) - tally.of_earlier_generations - account.beyond.stored_later
+            lost = sum(loss.count for loss in losses if loss.generation == generation.id)
+            ours = stored + lost + account.beyond.pending + account.beyond.passed_over
+            start = ranges.count(before_start) if is_first_life else 0
+            counts["filtered_out"] += max(0, account.look.stream.last - start - ours)
+    replaced = [each for each in lives if each.first_source.get("replaces")]
+    return {
+        "stream": name,
+        **statuses,
+        **counts,
+        "missing_ranges": missing[:_MAX_RANGES_SHOWN],
+        "missing_range_count": len(missing),
+        "lives": 1 + len(replaced) + sum(each.until_ns < END for each in lives),
+        "maybe_recreated": any(each.unsure_through or each.first_source.get("maybe_recreated") for each in lives),
+        "filter_covers_stream": bool(lives) and (generation or lives[-1]).source["complete"],
+    }
+
+
+def _notes(account: Account, streams: list[dict[str, Any]], *, offline: bool) -> list[str]:
+    notes = list(account.unchecked)
+    if offline and not account.is_whole:
+        notes.append("The server was not asked, so only the losses that the daemon recorded are known.")
+    for stream in streams:
+        name = stream["stream"]
+        if not account.generation or name != account.generation.stream:
+            notes.append(f"{name} is not the config's stream, so only the losses that the daemon recorded are known.")
+        if stream["unknown"] > stream["possibly_missing"]:
+            notes.append(f"What left {name} before the first start, or could not be looked up, is `unknown`.")
+        if stream["passed_over"]:
+            notes.append(
+                f"The consumer has passed {stream['passed_over']:,} messages that are in {name} and in no log. "
+                "Run the daemon, which fetches them, before the stream drops them."
+            )
+    return notes

@@ -105,8 +105,8 @@ class Search:
             return self.select(selection, use_index=use_index)
         return self._scan(self._everything(), None if selection.takes_all else Matcher(selection, self.keys))
 
-    def interleaved(self) -> Iterator[Row]:
-        """Yield every message, with several workers' logs taking turns by time, a part at a time."""
+    def interleaved(self, spans: list[Span] | None = None) -> Iterator[Row]:
+        """Yield every message, or those of the spans. Workers' logs take turns by time, a part at a time."""
 
         def parts(span: Span) -> Iterator[tuple[int, list[Row]]]:
             stored_at_ns = 0
@@ -115,7 +115,7 @@ class Search:
                     stored_at_ns = getattr(rows[-1][2], "stored_at_ns", stored_at_ns)
                     yield stored_at_ns, rows
 
-        for _, rows in heapq.merge(*map(parts, self._everything()), key=itemgetter(0)):
+        for _, rows in heapq.merge(*map(parts, self._everything() if spans is None else spans), key=itemgetter(0)):
             yield from rows
 
     def _everything(self) -> list[Span]:

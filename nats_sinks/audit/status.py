@@ -7,6 +7,7 @@ from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
+from nats_sinks.audit.account import take_account
 from nats_sinks.common.strictjson import decode
 from nats_sinks.config.model import Config, MetricsConfig
 from nats_sinks.errors import CustodyError
@@ -59,13 +60,37 @@ def _store(store: Store) -> dict[str, Any]:
     return {"counts": {status: counts.get(status, 0) for status in statuses}, "checkpoints": logs}
 
 
+def _losses(store: Store, *, offline: bool) -> tuple[dict[str, int], list[str]]:
+    account = take_account(store, offline=offline)
+    unaccepted = [loss for loss in account.losses if not loss.accepted]
+    counts = {
+        "missing": sum(loss.count for loss in unaccepted if loss.exact),
+        "possibly_missing": sum(loss.count for loss in unaccepted if not loss.exact),
+        "unknown_ends": sum(loss.beyond is not None for loss in unaccepted),
+        "passed_over": account.beyond.passed_over,
+    }
+    problems = (
+        ["Not every message is accounted for. `nats-sink coverage CONFIG` says more."] if any(counts.values()) else []
+    )
+    accepted = sum(loss.count for loss in account.losses if loss.accepted)
+    return counts | {"accepted": accepted}, problems + account.unchecked
+
+
 def status(config: Config, store: Store) -> dict[str, Any]:
-    found: dict[str, Any] = dict.fromkeys(("backlog", "messages_per_second", "pulling", "counts", "checkpoints"))
+    found: dict[str, Any] = dict.fromkeys(
+        ("backlog", "messages_per_second", "pulling", "counts", "checkpoints", "losses")
+    )
     problems = []
     looks: list[Callable[[], dict[str, Any]]] = [lambda: asyncio.run(_consumer(config)), lambda: _store(store)]
     for look in looks:
         try:
             found |= look()
+        except (CustodyError, OSError) as error:
+            problems.append(str(error))
+    if found["checkpoints"]:
+        try:
+            found["losses"], more = _losses(store, offline=found["backlog"] is None)
+            problems += more
         except (CustodyError, OSError) as error:
             problems.append(str(error))
     return found | {"daemon": _daemon(config.metrics) if config.metrics.enabled else None, "problems": problems}

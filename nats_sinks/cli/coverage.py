@@ -5,13 +5,14 @@ import click
 from nats_sinks.audit.coverage import coverage
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.series import has_findings
+from nats_sinks.cli.losses import print_losses, some_ranges
 from nats_sinks.cli.options import (
+    TIME,
     with_decrypt,
     with_format,
     with_store_to_read,
 )
 from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
-from nats_sinks.common import ranges
 from nats_sinks.common.times import format_time
 from nats_sinks.store.store import Store
 
@@ -22,37 +23,53 @@ _MAX_PRODUCERS = 50
 
 @click.command()
 @with_store_to_read
-@click.option("--offline", is_flag=True, help="Do not ask the server. `missing` is then a lower bound.")
+@click.option("--since", "since_ns", type=TIME, help="Only messages published at or after this time, or this long ago.")
+@click.option("--until", "until_ns", type=TIME, help="Only messages published before this time.")
+@click.option("--offline", is_flag=True, help="Do not ask the server. Only recorded losses are then known.")
 @click.option("--show-values", is_flag=True, help="Name producers, boots and unknown profiles.")
 @with_decrypt
 @with_format
-def command(store: Store, offline: bool, show_values: bool, keys: ReaderKeys, as_json: bool) -> None:
+def command(
+    store: Store,
+    since_ns: int | None,
+    until_ns: int | None,
+    offline: bool,
+    show_values: bool,
+    keys: ReaderKeys,
+    as_json: bool,
+) -> None:
     """Account for every message: what is missing, late, flagged or rejected.
 
-    Exits 1 if any message left the stream without reaching custody.
+    Exits 1 if a message is or may be lost and nobody has accepted that, or if it cannot tell.
 
     \b
     Examples:
       nats-sink coverage nats-sink.toml
-      nats-sink coverage nats-sink.toml --format json | jq .missing
+      nats-sink coverage nats-sink.toml --since 2d --until 1d
+      nats-sink coverage nats-sink.toml --format json | jq .losses
     """
+    if since_ns is not None and until_ns is not None and since_ns > until_ns:
+        raise click.UsageError("--since is after --until. Swap them.")
     with progress_bar("Counting", store) as progress:
-        result = coverage(store.config, store, keys=keys, offline=offline, show_values=show_values, progress=progress)
+        result = coverage(
+            store.config,
+            store,
+            keys=keys,
+            offline=offline,
+            since_ns=since_ns,
+            until_ns=until_ns,
+            show_values=show_values,
+            progress=progress,
+        )
     (print_json if as_json else _print)(result)
-    raise SystemExit(1 if result["missing"] else 0)
-
-
-def _some(spans: list[ranges.Range], total: int, shown: int) -> str:
-    """`spans` may be only the first of `total`."""
-    more = f" and {plural(total - shown, 'more range')}" if total > shown else ""
-    return ranges.describe(spans[:shown], shown) + more
+    raise SystemExit(0 if result["ok"] else 1)
 
 
 def _producer_row(each: dict[str, Any]) -> list[object]:
     at = each["watermark_ns"] and format_time(each["watermark_ns"], "seconds")
     return [
         *(each[name] for name in ("producer", "boot", "records")),
-        _some(each["gaps"], each["gap_count"], 3),
+        some_ranges(each["gaps"], each["gap_count"], 3),
         *(each[name] for name in ("overlaps", "late_arrivals", "missed_intervals")),
         " ".join(str(part) for part in (each["watermark_sequence"], at) if part is not None),
     ]
@@ -80,14 +97,19 @@ def _print(result: dict[str, Any]) -> None:
         say(f"NOTE  {len(producers) - _MAX_PRODUCERS:,} more producers are in --format json.")
     for note in result["notes"]:
         say(f"NOTE  {note}")
-    for stream in result["streams"]:
-        if stream["missing"]:
-            lost = f"{plural(stream['missing'], 'message')} of {stream['stream']} never reached custody"
-            which = _some(stream["missing_ranges"], stream["missing_range_count"], 5)
-            bound = "" if result["missing_is_exact"] else "at least "
-            say(f"MISSING: {bound}{lost}: {which}.", color="red")
-    if not result["missing"]:
-        say(
-            "OK: nothing is missing." if result["missing_is_exact"] else "Nothing is known to be missing.",
-            color="green",
-        )
+    print_losses(result["losses"], result["loss_count"])
+    if result["passed_over"]:
+        say(f"NOT STORED: {plural(result['passed_over'], 'message')} that the consumer has passed.", color="red")
+    if result["unchecked"]:
+        say("NOT CHECKED: more may be missing.", color="red")
+    if result["ok"]:
+        say(_good_news(result), color="green")
+
+
+def _good_news(result: dict[str, Any]) -> str:
+    period = " in this period" if result["since_ns"] is not None or result["until_ns"] is not None else ""
+    if result["losses"]:
+        return f"No loss is known{period} but those that were accepted."
+    return (
+        f"OK: nothing is missing{period}." if result["missing_is_exact"] else f"Nothing is known to be missing{period}."
+    )

@@ -13,6 +13,14 @@ from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
 from nats_sinks.store.store import Store
 
+_LOSSES = {
+    "missing": "missing",
+    "possibly_missing": "possibly missing",
+    "unknown_ends": "unknown end of a replaced stream",
+    "passed_over": "passed over",
+    "accepted": "accepted",
+}
+
 
 @click.command()
 @with_store_to_read
@@ -20,7 +28,7 @@ from nats_sinks.store.store import Store
 def command(store: Store, as_json: bool) -> None:
     """Show the backlog, the rate, counts by status and the last checkpoint.
 
-    Exits 1 if the server or the store cannot be reached.
+    Exits 1 if the server or the store cannot be reached, or if there is a loss that nobody has accepted.
 
     \b
     Example:
@@ -49,6 +57,9 @@ def _lines(config: Config, place: str, found: dict[str, Any]) -> list[tuple[str,
     lines.append(("Store", place))
     if found["counts"] is not None:
         lines.append(("Records", ", ".join(f"{count:,} {name}" for name, count in found["counts"].items())))
+    if losses := found["losses"]:
+        counted = [f"{count:,} {_LOSSES[name]}" for name, count in losses.items() if count]
+        lines.append(("Losses", ", ".join(counted) or ("none" if found["backlog"] is not None else "none recorded")))
     for head in found["checkpoints"] or ():
         when = f", committed {format_time(head['committed_at_ns'], 'seconds')}" if head["committed_at_ns"] else ""
         lines.append(("Checkpoint", f"log {head['log']}, {plural(head['size'], 'entry', 'entries')}{when}"))

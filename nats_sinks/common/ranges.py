@@ -32,6 +32,18 @@ def holes(first: int, last: int, present: Iterable[Range]) -> list[Range]:
     return found
 
 
+def without(ranges: Iterable[Range], others: Iterable[Range]) -> list[Range]:
+    if not (ranges := merge(ranges)):
+        return []
+    first, last = ranges[0][0], ranges[-1][1]
+    return holes(first, last, [*holes(first, last, ranges), *others])
+
+
+def within(ranges: Iterable[Range], others: Iterable[Range]) -> list[Range]:
+    ranges = merge(ranges)
+    return without(ranges, without(ranges, others))
+
+
 def count(ranges: Iterable[Range]) -> int:
     return sum(last - first + 1 for first, last in ranges)
 

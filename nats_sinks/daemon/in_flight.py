@@ -12,7 +12,7 @@ REJECTED   Its record is durable, and the DLQ has not confirmed its letter.
 Invariants:
 
 1. A message is here from its arrival until its ACK was tried, unless 4 lets it go. So progress ACKs, giving back at
-   a stop, and gap tracking need ask nowhere else.
+   a stop, and accounting need ask nowhere else.
 2. ADMITTING, READY and STORING are the main path. It keeps the order of arrival, and works on whole groups.
 3. There is one budget, with a share for the main path (two batches), one for FETCHING and one for REJECTED. Pulls
    stop while the main path's share is full, or REJECTED's while the DLQ works.
@@ -117,9 +117,15 @@ class InFlight:
     def has_rejects(self) -> bool:
         return bool(self._rejected)
 
-    def sequences(self) -> list[int]:
-        encoded = chain.from_iterable(batch.sequences for batch in self._batches())
+    def unsettled(self) -> list[int]:
+        """Return the sequences that are not committed yet, and those of healed messages whose letters are not out."""
+        batches = [self._storing, self._ready, *(group.batch for group in self._admitting if group.batch)]
+        batches += [reject.message for reject in self._rejected.values() if not reject.message.replies[0]]
+        encoded = chain.from_iterable(batch.sequences for batch in batches)
         return [*encoded, *(delivery.stream_sequence for delivery in self._deliveries())]
+
+    def __len__(self) -> int:
+        return self.on_main_path + len(self._fetching) + len(self._rejected)
 
     def replies(self, received_before_ns: float = float("inf")) -> list[bytes]:
         held = [(delivery.reply, delivery.received_at_ns) for delivery in self._deliveries()]

@@ -76,6 +76,8 @@ class Metrics(Observer):
         self._reasons = counter("quarantined", "Quarantined messages by reason.", "reason")
         self._retries = counter("retries", "Failed attempts that will be repeated.", "destination")
         self._gaps = counter("gap_messages", "Messages that left the stream unread.", "exact")
+        self._healed = counter("healed_messages", "Messages that the consumer had passed, fetched from the stream.")
+        self._unaccepted = gauge("unaccepted_loss_messages", "Messages that are or may be lost, and not yet accepted.")
         self._holding = gauge("holding", "1 while a fault holds messages up.", "destination")
         self._backlog = gauge(
             "backlog_messages", "Messages that the consumer has yet to acknowledge, over all workers."
@@ -157,6 +159,12 @@ class Metrics(Observer):
 
     def gap(self, stream: str, sequences: list[ranges.Range], *, exact: bool) -> None:
         self._gaps.labels(str(exact).lower()).inc(ranges.count(sequences))
+
+    def healed(self, stream: str, sequences: list[ranges.Range]) -> None:
+        self._healed.inc(ranges.count(sequences))
+
+    def unaccepted_losses(self, count: int) -> None:
+        self._unaccepted.set(count)
 
     def pulse(self, pulse: Pulse) -> None:
         self._connected.set(pulse.connected)

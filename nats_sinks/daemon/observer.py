@@ -38,6 +38,15 @@ class Observer:
 
     def gap(self, stream: str, sequences: list[Range], *, exact: bool) -> None: ...
 
+    def stream_replaced(self, stream: str, why: str) -> None:
+        """The stream was recreated or restored, so what it held beyond our last record is not known."""
+
+    def healed(self, stream: str, sequences: list[Range]) -> None:
+        """Messages that the consumer had passed, and that no log had, were fetched and stored."""
+
+    def unaccepted_losses(self, count: int) -> None:
+        """How many messages are or may be lost, over all runs and workers, that nobody has accepted."""
+
     def pulse(self, pulse: Pulse) -> None:
         """Twice a second, for as long as the event loop turns."""
 

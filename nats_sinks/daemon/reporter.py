@@ -73,6 +73,14 @@ class Reporter(Observer):
         advice = "Check the stream's limits, and who purges it"
         logger.warning("Gap: %s left %s unread: %s. %s.", count, stream, ranges.describe(sequences), advice)
 
+    def stream_replaced(self, stream: str, why: str) -> None:
+        advice = "What it held that we had not read is not known: see `nats-sink coverage CONFIG`"
+        logger.warning("The stream %s was recreated or restored: %s. %s.", stream, why, advice)
+
+    def healed(self, stream: str, sequences: list[ranges.Range]) -> None:
+        count, which = ranges.count(sequences), ranges.describe(sequences)
+        logger.warning("Healed: fetched %d messages of %s that the consumer had passed: %s.", count, stream, which)
+
     def pulse(self, pulse: Pulse) -> None:
         if time.monotonic() - self._summary_at >= _SUMMARY_SECONDS:
             counts = _describe_counts(self._total - self._summarized)

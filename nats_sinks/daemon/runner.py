@@ -21,9 +21,11 @@ from nats_sinks.common.retry import Retrier
 from nats_sinks.config.model import Config
 from nats_sinks.config.protection import ArtifactsConfig
 from nats_sinks.daemon import ownership, recovery
+from nats_sinks.daemon.accountant import Accountant
 from nats_sinks.daemon.admission_pool import AdmissionPool, worker_count
 from nats_sinks.daemon.artifacts import Fetcher, Manifests
-from nats_sinks.daemon.gap_watch import GapWatch
+from nats_sinks.daemon.books import Books
+from nats_sinks.daemon.healing import Healer
 from nats_sinks.daemon.in_flight import InFlight, Reject
 from nats_sinks.daemon.letters_sent import LettersSent
 from nats_sinks.daemon.observer import Observer, Observers, Pulse
@@ -50,7 +52,6 @@ from nats_sinks.store.store import Store
 
 _TICK_SECONDS = 0.1
 _PULSE_SECONDS = 0.5
-_GAP_CHECK_SECONDS = 2.0
 _FINISH_SECONDS = 5.0
 _LAST_STEP_SECONDS = 2.0
 
@@ -76,7 +77,7 @@ class Runner:
         self._consumer = Consumer(self._connection, config)
         self._acker = Acker(self._connection, self._consumer)
         self._puller = Puller(self._connection, self._consumer, config.delivery, self._take, self._has_room)
-        self._gaps: GapWatch | None = None
+        self._accountant: Accountant | None = None
         self._letters_sent: LettersSent | None = None
         self._followers: list[Follower] = []
         self._stopping = asyncio.Event()
@@ -91,8 +92,8 @@ class Runner:
         started = time.monotonic()
         outcomes = (await self._thread.until_done(partial(self._destination.append, batch))).outcomes
         self._observer.committed(batch, outcomes, time.monotonic() - started)
-        if self._gaps:
-            self._gaps.committed(batch.sequences)
+        if self._accountant:
+            self._accountant.committed(batch)
         rejected = self._needing_letters(batch, outcomes)
         if rejected and self._config.dead_letter.active_subject:
             for position, outcome in rejected.items():
@@ -156,7 +157,9 @@ class Runner:
             await self._start_evidence(self._store, stream)
         source = f"{connection.address}, stream {config.nats.stream}, consumer {config.nats.consumer}"
         self._observer.started(source, await self._thread.until_done(self._sink.describe))
-        self._tasks.start(self._commit_batches(), self._puller.watch(), self._tick(), self._look_for_gaps())
+        self._tasks.start(self._commit_batches(), self._puller.watch(), self._tick())
+        if self._accountant:
+            self._tasks.start(self._accountant.keep_up())
         await (self._drained(stream.last) if drain else asyncio.Event().wait())
 
     async def _start_artifacts(self, artifacts: ArtifactsConfig) -> None:
@@ -174,12 +177,15 @@ class Runner:
         )
 
     async def _start_evidence(self, store: Store, stream: StreamInfo) -> None:
-        """Start what only a store has: notices of gaps and of letters, and followers."""
+        """Start what only a store has: its account of the stream, notices of letters, and followers."""
         config = self._config
         await self._thread.until_done(partial(recovery.prepare, store, self._digest_key))
         await ownership.name_store(self._consumer, config, await self._thread.until_done(store.log.store_id))
-        self._gaps = GapWatch(self._connection, self._consumer, store.log, self._thread, self._observer)
-        await self._check_gaps()
+        books = await Books.open(store.log, self._thread, self._observer)
+        healer = Healer(self._connection, self._in_flight, self._admit, self._observer)
+        accountant = Accountant(self._connection, self._consumer, self._puller, self._in_flight, books, healer)
+        await accountant.start()
+        self._accountant = accountant
         if subject := config.ledger.checkpoint_subject:
             checkpoints.refuse_loop(subject, stream, self._consumer.info.filters)
             retrier = self._retrier(checkpoints.NAME)
@@ -201,16 +207,22 @@ class Runner:
                     await self._consumer.refresh()
             info = self._consumer.info
             if info.done_through >= last or not (info.pending or info.unacknowledged):
-                return await self._check_gaps()
+                break
+        if self._accountant:
+            await self._accountant.close_books()
 
     async def _finish(self) -> None:
         """Take the steps of a clean stop. None waits long, or for a store that is down."""
         self._observer.stopping()
+        if self._accountant:
+            self._accountant.stop()
         await self._puller.stop()
         await self._tasks.until_one_ends(self._hands_empty(), asyncio.sleep(_FINISH_SECONDS))
         await self._acker.confirm()
         if self._thread.retrier.holding or not self._connection.connected:
             return
+        if self._accountant:
+            await self._tasks.until_one_ends(self._accountant.finish(), asyncio.sleep(_FINISH_SECONDS))
         if self._letters_sent:
             await self._tasks.until_one_ends(self._letters_sent.finish(), asyncio.sleep(_LAST_STEP_SECONDS))
         for follower in self._followers:
@@ -236,10 +248,17 @@ class Runner:
     # While it runs
 
     def _take(self, deliveries: list[Delivery]) -> None:
+        if self._accountant:
+            self._accountant.attendance.received(deliveries)
+        self._admit(deliveries)
+
+    def _admit(self, deliveries: list[Delivery]) -> None:
         self._observer.fetched(len(deliveries))
         self._pool.take(deliveries)
 
     def _has_room(self) -> bool:
+        if self._accountant and not self._accountant.knows_stream:
+            return False
         return not self._thread.retrier.holding and self._in_flight.has_room(dlq_is_down=self._dlq_retrier.holding)
 
     async def _commit_batches(self) -> None:
@@ -283,13 +302,3 @@ class Runner:
             if not self._consumer.seen_within(1):
                 with suppress(NatsUnavailable):
                     await self._consumer.refresh()
-
-    async def _look_for_gaps(self) -> None:
-        while True:
-            await asyncio.sleep(_GAP_CHECK_SECONDS)
-            await self._check_gaps()
-
-    async def _check_gaps(self) -> None:
-        if self._gaps:
-            with suppress(NatsUnavailable):
-                await self._gaps.check(self._in_flight.sequences)

@@ -90,6 +90,8 @@ class Framer:
 
 def delivery_counts(reply: bytes) -> tuple[int, int]:
     """From a reply subject: how often the message was delivered, and how many were waiting behind it."""
+    if not reply:  # It was read from the stream, and not delivered.
+        return 0, 0
     tokens = reply.split(b".")
     deliveries, _, _, _, pending = tokens[4:9] if len(tokens) == 9 else tokens[6:11]
     return int(deliveries), int(pending)

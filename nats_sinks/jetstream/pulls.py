@@ -25,6 +25,7 @@ _EXPIRES_NS = 10 * 10**9
 _HEARTBEAT_NS = 10**9
 _SILENCE_SECONDS = 3.5
 _WATCH_SECONDS = 0.1
+_FROZEN_SECONDS = 1.0
 
 
 @dataclass
@@ -58,6 +59,8 @@ class Puller:
         self._stopped = False
         self._failure: Exception | None = None
         self._data_at = 0.0
+        self.lapses = 0
+        """Rises whenever there may have been a while with no pull open."""
         connection.on_frames = self._on_frames
 
     def refill(self) -> None:
@@ -140,12 +143,18 @@ class Puller:
         """Pull until cancelled. Raises if pulling can never work again."""
         while not self._failure:
             self.refill()
+            slept_at = time.monotonic()
+            if not any(slot.inbox for slot in self._slots):
+                self.lapses += 1
             await asyncio.sleep(_WATCH_SECONDS)
+            if time.monotonic() - slept_at > _FROZEN_SECONDS or not self._connection.connected:
+                self.lapses += 1
             await self._connection.heal()
             for slot in self._slots:
                 if slot.inbox and time.monotonic() - slot.heard_at > _SILENCE_SECONDS:
                     slot.inbox, self._in_doubt = b"", True
             if self._in_doubt:
+                self.lapses += 1
                 with suppress(NatsUnavailable):
                     await self._consumer.refresh()
                     self._in_doubt = False

@@ -1,13 +1,19 @@
-"""What the server says about a stream."""
+"""What the server says about a stream, and the messages that it holds."""
 
+import time
+from base64 import b64decode
 from typing import Any, NamedTuple
 
-from nats_sinks.common import subjects
+from nats_sinks.common import ranges, subjects
+from nats_sinks.common.ranges import Range
 from nats_sinks.common.times import parse_time
-from nats_sinks.errors import CustodyError
+from nats_sinks.errors import CustodyError, NatsUnavailable
 from nats_sinks.jetstream.connection import ApiError, Connection
+from nats_sinks.records.envelope import Delivery
 
 STREAM_NOT_FOUND = 10059
+MAX_HOLES = 2_000_000
+_NO_MESSAGE = 10037
 
 
 class StreamNotFound(CustodyError):
@@ -21,6 +27,7 @@ class StreamInfo(NamedTuple):
     """The lowest sequence that it holds; if it is empty, the next."""
     last: int
     first_at_ns: int | None
+    last_at_ns: int | None
     messages: int
     created_ns: int | None
     """It can move forward while the stream stays the same, so it proves only that a stream is not new."""
@@ -35,9 +42,20 @@ class StreamInfo(NamedTuple):
         indirect = any(self.config.get(key) for key in ("mirror", "sources", "subject_transform"))
         return None if indirect else list(self.config.get("subjects") or [self.name])
 
-    def may_be_new_since(self, at_ns: int, sequence: int) -> bool:
-        """Whether it may have been recreated after that message, with no repeated sequence left to show it."""
-        return (self.created_ns is None or self.created_ns > at_ns) and self.first > sequence > 0
+    @property
+    def skips_sequences(self) -> bool:
+        """Whether it has sequences that never were its messages, as a mirror has for those that it filters out."""
+        mirror = self.config.get("mirror") or {}
+        filters = [mirror.get("filter_subject"), *(each.get("src") for each in mirror.get("subject_transforms") or ())]
+        return any(pattern and pattern != ">" for pattern in filters)
+
+    @property
+    def keeps_acknowledged(self) -> bool:
+        return bool(self.config.get("retention") == "limits")
+
+    def limit(self, name: str) -> int | None:
+        value: int = self.config.get(name) or -1
+        return value if value > 0 else None
 
     def covered_by(self, filters: list[str]) -> bool:
         """Whether a consumer with these filters gets every message."""
@@ -60,8 +78,43 @@ async def stream_info(connection: Connection, name: str) -> StreamInfo:
             raise
         advice = f"Create it (`nats stream add {name}`), or fix nats.stream"
         raise StreamNotFound(f"The stream {name} does not exist at {connection.address}. {advice}.") from None
-    state, created_ns = info["state"], _time(info["created"])
-    if not state["messages"]:
-        return StreamInfo(name, info["config"], state["last_seq"] + 1, state["last_seq"], None, 0, created_ns)
-    first, last, first_at_ns = state["first_seq"], state["last_seq"], _time(state["first_ts"])
-    return StreamInfo(name, info["config"], first, last, first_at_ns, state["messages"], created_ns)
+    if "cluster" in info and not info["cluster"].get("leader"):  # Any replica answers then, however far behind.
+        raise NatsUnavailable(f"The stream {name} has no leader at the moment. Check the cluster.")
+    state = info["state"]
+    last, messages = state["last_seq"], state["messages"]
+    first, first_at_ns = (state["first_seq"], _time(state["first_ts"])) if messages else (last + 1, None)
+    last_at_ns, created_ns = _time(state["last_ts"]), _time(info["created"])
+    return StreamInfo(name, info["config"], first, last, first_at_ns, last_at_ns, messages, created_ns)
+
+
+async def removed_sequences(connection: Connection, stream: StreamInfo) -> list[Range] | None:
+    """Return all that the stream no longer holds, or None if too many lie between its messages to list."""
+    if not stream.has_holes:
+        return ranges.merge([(1, stream.first - 1)])
+    if stream.last - stream.first + 1 - stream.messages > MAX_HOLES:
+        return None
+    state = (await connection.api(f"STREAM.INFO.{stream.name}", {"deleted_details": True}))["state"]
+    before_first = (1, state["first_seq"] - 1 if state["messages"] else state["last_seq"])
+    return ranges.within([before_first, *ranges.from_numbers(state.get("deleted") or ())], [(1, stream.last)])
+
+
+async def next_message(connection: Connection, stream: str, sequence: int, pattern: str = ">") -> Delivery | None:
+    """Read the first message from that sequence on whose subject matches. No consumer notices, so it has no reply."""
+    try:
+        answer = await connection.api(f"STREAM.MSG.GET.{stream}", {"seq": sequence, "next_by_subj": pattern})
+    except ApiError as error:
+        if error.code == _NO_MESSAGE:
+            return None
+        raise
+    message = answer["message"]
+    return Delivery(
+        subject=message["subject"].encode(),
+        headers=b64decode(message.get("hdrs", "")),
+        body=b64decode(message.get("data", "")),
+        stream=stream,
+        stream_sequence=message["seq"],
+        jetstream_at_ns=parse_time(message["time"]),
+        consumer=connection.config.consumer,
+        consumer_sequence=0,
+        received_at_ns=time.time_ns(),
+    )

@@ -219,6 +219,11 @@ class Notice(Struct, tag_field="schema", tag="nats_sinks.notice.v1", gc=False):
 
 Entry = Record | Tombstone | Notice
 
+
+def is_replay(message: Record | Tombstone) -> bool:
+    return message.replayed if isinstance(message, Tombstone) else message.replay_of is not None
+
+
 _decode_record = msgspec.json.Decoder(Record).decode
 _decode = msgspec.json.Decoder(Entry).decode
 

@@ -3,9 +3,8 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
-from nats_sinks.common.ranges import Range
 from nats_sinks.config.model import Config
 from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, Tombstone
 from nats_sinks.store.continuity import Consent
@@ -27,6 +26,9 @@ class Log(Destination):
 
     After a fault it drops its lock or connection, and the next call starts again from what is durable.
     """
+
+    is_shared: ClassVar[bool] = False
+    """Whether several daemons can write to the store at once, each to a log of its own."""
 
     def __init__(self, config: Config, storage: Storage) -> None:
         """`storage` is the log's own, and sees what it has just written."""
@@ -65,19 +67,11 @@ class Log(Destination):
     def probe(self) -> str:
         """Raise if `start` or a write would fail, else say what was found. It changes nothing."""
 
-    @abstractmethod
-    def latest(self, stream: str) -> tuple[int, int] | None:
-        """Return the JetStream time and the sequence of the stream's newest message in any log, or one nearly so."""
-
-    @abstractmethod
-    def sequences(self, stream: str, first: int, last: int, since_ns: int) -> list[Range]:
-        """Return which of these sequences any log has, with a JetStream time of at least `since_ns`."""
-
     def has_delivery(self, delivery: DeliveryId) -> bool:
         stream, sequence, at_ns = delivery
-        # A later message with this sequence belongs to a recreated stream.
-        later = self.sequences(stream, sequence, sequence, at_ns + 1)
-        return self.sequences(stream, sequence, sequence, at_ns) != later
+        sizes = self.reader().sizes
+        found = self.storage.arrivals(stream, sequence, sequence)
+        return any(each.jetstream_at_ns == at_ns and each.log_index < sizes.get(each.log, 0) for each in found)
 
     def reader(self) -> Reader:
         """Open a reader for the writer's own notices. It passes over damage, which must not stop new messages."""

@@ -23,6 +23,7 @@ _GROUP_BYTES = 2**20
 # A span of more subtrees than this is quicker to read by whole batches.
 _MAX_SUBTREES = 32
 _MAX_PROBLEMS = 5
+_MAX_WINDOW = 2**18
 
 
 class OnDamage(Enum):
@@ -267,10 +268,15 @@ class Reader:
                 if type(entry) is Record and not wanted.isdisjoint(entry.values(field)):
                     yield Ref(log, entry.log_index), entry
 
-    def notices(self, *kinds: str) -> Iterator[tuple[Ref, Notice]]:
+    def notices(self, *kinds: str, within: Span | None = None) -> Iterator[tuple[Ref, Notice]]:
         """Yield the notices of these kinds, in the order of storing."""
-        for span in self.storage.notice_candidates(kinds):
+        for span in self.storage.notice_candidates(kinds, within):
             yield from self._notices_in(span, kinds)
+
+    def notices_backwards(self, kind: str, within: Span) -> Iterator[tuple[Ref, Notice]]:
+        """Yield notices from the last to the first. The first few cost little, however many there are."""
+        for span in windows_backwards(within):
+            yield from reversed(list(self.notices(kind, within=span)))
 
     def last_notice(self, *kinds: str) -> Notice | None:
         for span in reversed(list(self.storage.notice_candidates(kinds))):
@@ -290,6 +296,14 @@ class Reader:
         for _, entry in self.decode(log, [line for line in notices if any(mark in line[:128] for mark in marks)]):
             if isinstance(entry, Notice) and entry.kind in kinds:
                 yield Ref(log, entry.log_index), entry
+
+
+def windows_backwards(span: Span) -> Iterator[Span]:
+    """Cut a span into parts, from its end: small ones first, as what is sought is usually near."""
+    stop, size = span.stop, 16
+    while stop > span.start:
+        yield Span(span.log, start := max(span.start, stop - size), stop)
+        stop, size = start, min(4 * size, _MAX_WINDOW)
 
 
 def _groups(batches: Iterator[RawBatch], wanted: int) -> Iterator[list[RawBatch]]:

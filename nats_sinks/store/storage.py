@@ -42,6 +42,15 @@ class Span(NamedTuple):
     stop: int
 
 
+class Arrival(NamedTuple):
+    """Where a log has a message of some stream."""
+
+    log: str
+    log_index: int
+    sequence: int
+    jetstream_at_ns: int
+
+
 class Subtrees(NamedTuple):
     """The roots of the subtrees that one batch completed. With them, one subtree can be checked without the rest."""
 
@@ -126,8 +135,12 @@ class Storage(ABC):
         """Yield, in the order of storing, spans that hold every record which was indexed under one of the values."""
 
     @abstractmethod
-    def notice_candidates(self, kinds: Sequence[str]) -> Iterator[Span]:
+    def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
         """Yield, in the order of storing, spans that hold every notice of these kinds."""
+
+    @abstractmethod
+    def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
+        """Yield the messages with these sequences, erased ones too, but not their replays."""
 
     @abstractmethod
     def subtrees(self, log: str, index: int) -> Subtrees | None:

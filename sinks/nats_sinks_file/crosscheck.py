@@ -54,7 +54,9 @@ class IndexCheck(CrossCheck):
     def finish(self) -> Iterator[str]:
         yield from self._compare_run()
         yield from self._empty_segments()
-        if any(newest > self._progress.latest.get(stream, (0, 0)) for stream, newest in self._seen.latest.items()):
+        seen, claimed = self._seen, self._progress
+        higher = any(highest > claimed.highest.get(stream, 0) for stream, highest in seen.highest.items())
+        if higher or seen.newest_ns > claimed.newest_ns:
             yield f"{self._path.name} hides the newest messages from the check for redelivery. {_ADVICE}"
 
     def _empty_segments(self) -> Iterator[str]:

@@ -32,7 +32,7 @@ SEQUENCE_GROUP = 256
 
 KEY_SEPARATOR = "\0"
 
-VERSION = 2
+VERSION = 3
 SCHEMA = f"""
 CREATE TABLE progress (id INTEGER PRIMARY KEY, json BLOB NOT NULL, checksum INTEGER NOT NULL);
 CREATE TABLE postings (id INTEGER PRIMARY KEY, words BLOB NOT NULL, checksum INTEGER NOT NULL);
@@ -51,8 +51,10 @@ class Progress(msgspec.Struct):
     root: bytes = b""
     claims: int = 0
     statuses: dict[str, int] = {}
-    latest: dict[str, tuple[int, int]] = {}
-    """By stream, the JetStream time and sequence of the newest message."""
+    newest_ns: int = -1
+    """The latest JetStream time of any message."""
+    highest: dict[str, int] = {}
+    """By stream, the highest sequence."""
     segments: list[int] = []
     """The first entry of each, which shows that one is gone without opening the others."""
 
@@ -61,9 +63,10 @@ class Progress(msgspec.Struct):
             self.statuses[status] = self.statuses.get(status, 0) + change
 
     def note_latest(self, streams: list[str], times: list[int], sequences: list[int]) -> None:
+        self.newest_ns = max(self.newest_ns, max(times, default=-1))
         for stream in set(streams):
-            newest = max(compress(zip(times, sequences, strict=True), map(stream.__eq__, streams)))
-            self.latest[stream] = max(newest, self.latest.get(stream, newest))
+            highest = max(compress(sequences, map(stream.__eq__, streams)))
+            self.highest[stream] = max(highest, self.highest.get(stream, 0))
 
     def note_latest_of(self, entries: Iterable[Entry]) -> None:
         messages = [entry for entry in entries if not isinstance(entry, Notice)]

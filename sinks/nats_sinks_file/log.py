@@ -4,7 +4,6 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
-from nats_sinks.common import ranges
 from nats_sinks.common.durable import make_directory
 from nats_sinks.config.model import Config
 from nats_sinks.errors import ConfigError, StoreInUse, StoreUnavailable
@@ -13,7 +12,7 @@ from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store.continuity import Consent, Continuity
 from nats_sinks.store.destination import Appended
 from nats_sinks.store.log import Erasure, Log
-from nats_sinks_file.index import SEQUENCE_GROUP, lookup_keys
+from nats_sinks_file.index import lookup_keys
 from nats_sinks_file.locks import Lock
 from nats_sinks_file.options import FileOptions
 from nats_sinks_file.storage import FileStorage
@@ -108,22 +107,6 @@ class FileLog(Log):
     def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
         with self._writing() as writer:
             writer.erase(log, erasures)
-
-    def latest(self, stream: str) -> tuple[int, int] | None:
-        with self._writing() as writer:
-            return writer.latest(stream)
-
-    def sequences(self, stream: str, first: int, last: int, since_ns: int) -> list[ranges.Range]:
-        with self._writing() as writer:
-            last = min(last, (writer.latest(stream) or (0, 0))[1])  # A purge can span billions.
-            groups = {(stream, group) for group in range(first // SEQUENCE_GROUP, last // SEQUENCE_GROUP + 1)}
-            return ranges.from_numbers(
-                entry.stream_sequence
-                for _, entry in writer.deliveries(groups)
-                if entry.stream == stream
-                and first <= entry.stream_sequence <= last
-                and entry.jetstream_at_ns >= since_ns
-            )
 
     def tick(self) -> None:
         with self._writing() as writer:

@@ -5,18 +5,28 @@ import logging
 import os
 import sqlite3
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from nats_sinks.common import ranges
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.ledger.commit import Commit
-from nats_sinks.records.record import Ref, count_statuses
-from nats_sinks.store.storage import END, CrossCheck, RawBatch, Span, Storage, Subtrees
+from nats_sinks.records.record import Notice, Ref, count_statuses, is_replay
+from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees
 from nats_sinks_file import segments
 from nats_sinks_file.crosscheck import IndexCheck
-from nats_sinks_file.index import BLOCK, BLOCK_HEIGHT, Index, Progress, index_path, notice_key
+from nats_sinks_file.index import (
+    BLOCK,
+    BLOCK_HEIGHT,
+    SEQUENCE_GROUP,
+    Index,
+    Progress,
+    delivery_key,
+    index_path,
+    notice_key,
+)
 from nats_sinks_file.indexer import Indexer, matches_log
 from nats_sinks_file.segments import LogFiles
 
@@ -139,26 +149,44 @@ class FileStorage(Storage):
     def candidates(self, field: str, values: Sequence[str], after: Ref | None) -> Iterator[Span]:
         for log in self.logs():
             if after is None or log >= after.log:
-                yield from self._spans(log, values, after.index + 1 if after and after.log == log else 0)
+                start = after.index + 1 if after and after.log == log else 0
+                yield from self._spans(Span(log, start, END), lambda progress: values)
 
-    def notice_candidates(self, kinds: Sequence[str]) -> Iterator[Span]:
-        for log in self.logs():
-            yield from self._spans(log, list(map(notice_key, kinds)), 0)
+    def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
+        for span in [within] if within else [Span(log, 0, END) for log in self.logs()]:
+            yield from self._spans(span, lambda progress: map(notice_key, kinds))
 
-    def _spans(self, log: str, keys: Sequence[str], start: int) -> Iterator[Span]:
+    def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
+        def keys(progress: Progress) -> Iterator[str]:
+            highest = min(last, progress.highest.get(stream, -1))  # A purge can span billions.
+            return map(partial(delivery_key, stream), range(first // SEQUENCE_GROUP, highest // SEQUENCE_GROUP + 1))
+
+        with self.faults():
+            for log in self.logs():
+                size = head.size if (head := self.head(log)) else 0
+                for _, start, stop in self._spans(Span(log, 0, size), keys):
+                    for entry in self._files(log, stop).entries(start, stop):
+                        if isinstance(entry, Notice) or entry.stream != stream or is_replay(entry):
+                            continue
+                        if first <= entry.stream_sequence <= last:
+                            yield Arrival(log, entry.log_index, entry.stream_sequence, entry.jetstream_at_ns)
+
+    def _spans(self, within: Span, keys: Callable[[Progress], Iterable[str]]) -> Iterator[Span]:
         """Yield the blocks that may hold one of the keys, and then whatever the index does not cover."""
+        log, start, stop = within
         blocks: set[int] = set()
         with self.faults():
             try:
                 with self._index(log) as index:
-                    indexed = self._progress(index, log).size
-                    blocks = {block for key in keys for block in index.blocks(key, start, indexed)}
+                    progress = self._progress(index, log)
+                    indexed = min(stop, progress.size)
+                    blocks = {block for key in keys(progress) for block in index.blocks(key, start, indexed)}
             except sqlite3.Error as error:
                 self._warn_of_index(log, error)
                 indexed = 0
         found = [(block * BLOCK, (block + 1) * BLOCK - 1) for block in blocks]
-        for first, last in ranges.merge([*found, (indexed, END - 1)]):
-            yield Span(log, max(first, start), last + 1)
+        for first, last in ranges.within([*found, (indexed, END - 1)], [(start, stop - 1)]):
+            yield Span(log, first, last + 1)
 
     def _warn_of_index(self, log: str, error: sqlite3.Error) -> None:
         if log not in self._warned:

@@ -154,16 +154,13 @@ class Writer:
 
     # What the store already has
 
-    def latest(self, stream: str) -> tuple[int, int] | None:
-        return max(filter(None, (index.done.latest.get(stream) for index in self._indexes.values())), default=None)
-
     def _earlier(self, batch: Batch) -> dict[DeliveryId, Earlier]:
         """Look up the deliveries that could be stored already: one that is later than all before it cannot be."""
-        newest = max((at for index in self._indexes.values() for at, _ in index.done.latest.values()), default=-1)
+        newest = max(index.done.newest_ns for index in self._indexes.values())
         if min(batch.jetstream_times, default=0) > newest:
             return {}
         wanted = {(stream, sequence, at) for stream, sequence, at in batch.delivery_ids() if at <= newest}
-        found = self.deliveries({(stream, sequence // SEQUENCE_GROUP) for stream, sequence, _ in wanted})
+        found = self._deliveries({(stream, sequence // SEQUENCE_GROUP) for stream, sequence, _ in wanted})
         # In log order, so that a replay wins over the record that it supersedes.
         return {
             delivery_id(entry): Earlier(Ref(log, entry.log_index), outcome_of(entry))
@@ -171,7 +168,7 @@ class Writer:
             if delivery_id(entry) in wanted
         }
 
-    def deliveries(self, groups: set[tuple[str, int]]) -> Iterator[tuple[str, Record | Tombstone]]:
+    def _deliveries(self, groups: set[tuple[str, int]]) -> Iterator[tuple[str, Record | Tombstone]]:
         """Yield, in order, the messages of every block that has one of these streams and groups of sequences."""
         with self._index_faults():
             for log, index in self._indexes.items():

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from nats_sinks.common.ranges import Range
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
 from nats_sinks.records.batch import Batch
@@ -11,12 +10,14 @@ from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store.continuity import Consent, Continuity
 from nats_sinks.store.destination import Appended
 from nats_sinks.store.log import Erasure, Log
-from nats_sinks_sql import ddl, lookups, rows
+from nats_sinks_sql import ddl, rows
 from nats_sinks_sql.storage import SqlStorage
 from nats_sinks_sql.writer import Writer
 
 
 class SqlLog(Log):
+    is_shared = True
+
     storage: SqlStorage
 
     def __init__(self, config: Config, storage: SqlStorage) -> None:
@@ -84,14 +85,6 @@ class SqlLog(Log):
     def traces_of_erasure(self) -> list[str]:
         with self._writing():
             return self.storage.session.traces_of_erasure()
-
-    def latest(self, stream: str) -> tuple[int, int] | None:
-        with self._writing():
-            return lookups.latest(self.storage, stream)
-
-    def sequences(self, stream: str, first: int, last: int, since_ns: int) -> list[Range]:
-        with self._writing():
-            return lookups.sequences(self.storage, stream, first, last, since_ns)
 
     def tick(self) -> None:
         with self._writing() as writer:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from nats_sinks.common import ranges
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Ref
@@ -57,13 +56,3 @@ def has_unsigned_rows(storage: SqlStorage, log: str) -> bool:
     [(last,)] = storage.select(storage.sql.last_row, log)
     head = storage.head(log)  # After the rows, since a commit appears together with its own.
     return last is not None and last >= (head.size if head else 0)
-
-
-def latest(storage: SqlStorage, stream: str) -> tuple[int, int] | None:
-    sizes = {log: head.size for log in storage.logs() if (head := storage.head(log))}
-    recent = (storage.select(storage.sql.recent, log, fit(stream), size) for log, size in sizes.items())
-    return max(((at_ns, sequence) for rows in recent for at_ns, sequence in rows), default=None)
-
-
-def sequences(storage: SqlStorage, stream: str, first: int, last: int, since_ns: int) -> list[ranges.Range]:
-    return ranges.merge(storage.select(storage.sql.sequence_runs, fit(stream), first, last, since_ns))

@@ -79,6 +79,7 @@ class Statements:
             f"ORDER BY FIRST_INDEX FETCH FIRST {COMMITS_PAGE} ROWS ONLY"
         )
         notice = columns(dialect.schema.commits, "NOTICE_JSON")
+        self.notices_within = f"SELECT FIRST_INDEX, NOTICE_KIND {commits_in} AND NOTICE_KIND IS NOT NULL"
         self.notices_in = f"SELECT FIRST_INDEX, {notice} {commits_in} AND NOTICE_JSON IS NOT NULL"
         in_range = "WHERE LOG_ID = ? AND LOG_INDEX >= ? AND LOG_INDEX < ? ORDER BY LOG_INDEX"
         self.lines_in = f"SELECT {line_columns} FROM {events} {in_range} FETCH FIRST 65536 ROWS ONLY"
@@ -103,18 +104,11 @@ class Statements:
             "SELECT k.LOG_ID, k.LOG_INDEX, h.TREE_SIZE, k.CLAIMED_IDENTITY, k.CONTENT_DIGEST "
             f"FROM {keys} k LEFT JOIN {heads} ON h.LOG_ID = k.LOG_ID WHERE k.CLAIMED_IDENTITY IN ({_IN})"
         )
-        self.recent = (
-            f"SELECT JETSTREAM_TIMESTAMP_EPOCH_NS, STREAM_SEQUENCE FROM {events} WHERE LOG_ID = ? AND STREAM_NAME = ? "
-            "AND LOG_INDEX < ? ORDER BY LOG_INDEX DESC FETCH FIRST 1000 ROWS ONLY"
+        self.arrivals = (
+            f"SELECT LOG_ID, LOG_INDEX, STREAM_SEQUENCE, JETSTREAM_TIMESTAMP_EPOCH_NS FROM {events} "
+            "WHERE STREAM_NAME = ? AND STREAM_SEQUENCE BETWEEN ? AND ? AND REPLAYED = 0"
         )
-        # Consecutive numbers keep the same distance from their rank.
-        self.sequence_runs = (
-            "SELECT MIN(STREAM_SEQUENCE), MAX(STREAM_SEQUENCE) FROM (SELECT STREAM_SEQUENCE, "
-            f"STREAM_SEQUENCE - DENSE_RANK() OVER (ORDER BY STREAM_SEQUENCE) AS RUN_KEY FROM {events} e "
-            f"JOIN {heads} ON h.LOG_ID = e.LOG_ID AND e.LOG_INDEX < h.TREE_SIZE "
-            "WHERE STREAM_NAME = ? AND STREAM_SEQUENCE BETWEEN ? AND ? AND JETSTREAM_TIMESTAMP_EPOCH_NS >= ?) r "
-            "GROUP BY RUN_KEY"
-        )
+        self.next_sequence = f"SELECT MIN(STREAM_SEQUENCE) FROM {events} WHERE STREAM_NAME = ? AND STREAM_SEQUENCE >= ?"
         # One statement each, so that a batch that commits meanwhile is seen whole or not at all.
         self.extents = {
             table: (

@@ -14,12 +14,13 @@ from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.records.record import Ref
 from nats_sinks.store.chain import LOG_ID_PATTERN
-from nats_sinks.store.storage import END, CrossCheck, RawBatch, Span, Storage, Subtrees
+from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees
 from nats_sinks_sql.dialect import Dialect, Session
 from nats_sinks_sql.rows import CommitRow, fit, line_of, subtrees_key
 from nats_sinks_sql.schema import LOOKUP_FIELDS, SUBTREE_HEIGHT
 from nats_sinks_sql.statements import COMMITS_PAGE, PAGE, Statements
 
+_SEQUENCES_AT_ONCE = 50_000
 _FETCH_BYTES = 4 * 2**20
 
 
@@ -152,8 +153,20 @@ class SqlStorage(Storage):
             searches += [self._pages(self.sql.find_by_column(field), (fit(value),), start) for value in values]
         return _spans(searches)
 
-    def notice_candidates(self, kinds: Sequence[str]) -> Iterator[Span]:
-        return _spans([self._pages(self.sql.notices, (kind,), _START) for kind in kinds])
+    def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
+        if within is None:
+            return _spans([self._pages(self.sql.notices, (kind,), _START) for kind in kinds])
+        found = (index for index, kind in self.select(self.sql.notices_within, *within) if kind in kinds)
+        return (Span(within.log, index, index + 1) for index in sorted(found))
+
+    def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
+        while first <= last:
+            [(start,)] = self.select(self.sql.next_sequence, fit(stream), first)
+            if start is None:
+                return
+            end = min(last, start + _SEQUENCES_AT_ONCE - 1)
+            yield from map(Arrival._make, self.select(self.sql.arrivals, fit(stream), start, end))
+            first = end + 1
 
     def _position(self, after: Ref) -> _Position:
         for (stored_at_ns,) in self.select(self.sql.record_time, after.log, after.index):

@@ -4,9 +4,9 @@ from collections import Counter
 
 from hypothesis import given
 from hypothesis import strategies as st
-
 from nats_sinks.audit.accounting import StreamSnapshot, account
 from nats_sinks.audit.generations import SequenceMap
+
 from nats_sinks.common import ranges
 
 ABSENCES = ("pending", "passed_over", "filtered_out", "missing", "unknown")

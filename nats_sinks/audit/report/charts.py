@@ -1,10 +1,11 @@
 """Where the marks of each chart go. The template draws them."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from itertools import count
 from math import ceil, log
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nats_sinks.audit.report.history import History
 from nats_sinks.audit.report.wording import length, moment
@@ -49,14 +50,26 @@ def _time_axis(history: History) -> tuple[float, list[tuple[float, str]]]:
     return slot, [(LEFT + (at + 0.5) * slot, time.strftime(form)) for at, time in labelled]
 
 
-def volume(history: History) -> Chart | None:
+def _loss_band(loss: dict[str, Any], history: History, slot: float) -> Mark:
+    """Cover the periods in which the lost messages can have been published."""
+    start = min(history.periods)
+    first, last = ((loss[end] // 10**9 - start) // history.width for end in ("after_ns", "before_ns"))
+    kind = "accepted" if loss["accepted"] else "missing" if loss["exact"] else "possibly_missing"
+    how_many = "an unknown number" if loss["count"] is None else f"{loss['count']:,}"
+    title = f"{moment(loss['after_ns'])} to {moment(loss['before_ns'])}: {how_many} {kind.replace('_', ' ')}"
+    return Mark(f"band {kind}", title, LEFT + first * slot, TOP, (last - first + 1) * slot, BOTTOM - TOP)
+
+
+def volume(history: History, losses: Sequence[dict[str, Any]] = ()) -> Chart | None:
     if not (periods := history.in_order()):
         return None
-    most = max(period.statuses.total() for _, period in periods)
+    most = max(1, *(period.statuses.total() for _, period in periods))
     step = next(each * 10**power for power in count() for each in (1, 2, 5) if 5 * each * 10**power >= most)
     top = ceil(most / step) * step
     slot, x_ticks = _time_axis(history)
     chart = Chart(x_ticks, [(_y(tick / top), f"{tick:,}") for tick in range(0, top + 1, step)])
+    bands = [_loss_band(loss, history, slot) for loss in losses]
+    chart.bars += {(band.kind, band.x, band.width): band for band in bands}.values()
     for at, (start, period) in enumerate(periods):
         y = float(BOTTOM)
         for status in STATUSES:

@@ -53,7 +53,7 @@ class Facts:
 
     @property
     def ok(self) -> bool:
-        return self.intact and self.coverage is not None and not self.coverage["missing"]
+        return self.intact and self.coverage is not None and self.coverage["ok"]
 
 
 @contextmanager
@@ -103,6 +103,9 @@ def gather(
         facts.coverage = coverage(
             config, store, keys=keys, offline=offline, show_values=show_values, progress=progress, also=count
         )
+        for loss in facts.coverage["losses"]:
+            facts.history.reach(loss["after_ns"])
+            facts.history.reach(loss["before_ns"])
         facts.coverage["producers"].sort(key=lambda each: not has_findings(each))
     if selection:
         with _despite_damage(facts, "The timeline"), store.reader() as reader:

@@ -49,15 +49,18 @@ class History:
         self.ahead = 0
         """Messages that claim to be made after they were stored."""
 
-    def add(self, entry: Record | Tombstone) -> None:
-        at_ns = entry.jetstream_at_ns
-        if not 0 <= at_ns < 2**63:  # An edited line.
-            return
+    def reach(self, at_ns: int) -> Period:
+        """Return the period of that time, which the charts then include."""
         if at_ns > self.last_ns or at_ns < self.first_ns:
             self.first_ns, self.last_ns = min(self.first_ns, at_ns), max(self.last_ns, at_ns)
             while self.last_ns - self.first_ns >= (MAX_PERIODS - 1) * self.width * 10**9:
                 self._widen()
-        period = self.periods[at_ns // 10**9 // self.width * self.width]
+        return self.periods[at_ns // 10**9 // self.width * self.width]
+
+    def add(self, entry: Record | Tombstone) -> None:
+        if not 0 <= entry.jetstream_at_ns < 2**63:  # An edited line.
+            return
+        period = self.reach(entry.jetstream_at_ns)
         period.statuses[entry.status] += 1
         # A replay's store time says when someone fixed a fault, not how fresh the data was.
         if type(entry) is Record and entry.status == "stored" and not entry.replay_of:

@@ -47,20 +47,32 @@ def _missing(facts: Facts) -> Answer:
     if found is None or not facts.intact:
         some = f" The count gives {found['missing']:,} missing." if found and found["missing"] else ""
         return "unsure", "It cannot be said", f"Records that fail their check allow no reliable count.{some}"
-    if found["missing"]:
-        lost = counted(found["missing"], "message is", "messages are")
-        answer = f"{lost} missing" if found["missing_is_exact"] else f"At least {lost} missing"
+    new = [loss for loss in found["losses"] if not loss["accepted"]]
+    if count := sum(loss["count"] for loss in new if loss["exact"]):
+        lost = counted(count, "message is", "messages are")
+        is_all = found["missing_is_exact"] and found["loss_count"] == len(found["losses"])
+        answer = f"{lost} missing" if is_all else f"At least {lost} missing"
         return "bad", answer, "The stream dropped data before it could be stored, and there is no copy here."
+    if new:
+        return "bad", "Messages may be missing", "The stream lost data that was not read, and some may have been ours."
+    if found["passed_over"]:
+        answer = f"{counted(found['passed_over'], 'message was', 'messages were')} passed over"
+        return "bad", answer, "They are still in the stream. The daemon fetches them when it next runs."
+    if found["unchecked"]:
+        return "bad", "It could not be checked", "The stream could not be examined: see Coverage."
     also = ""
-    if waiting := found["pending"] + found["passed_over"]:
+    if waiting := found["pending"]:
         also += f" {counted(waiting, 'message is', 'messages are')} in the stream and not yet stored."
     if found["unknown"]:
         also += f" The fate of {counted(found['unknown'], 'message')} is unknown."
     if gappy := sum(bool(each["gap_count"] or each["missed_intervals"]) for each in found["producers"]):
         also += f" There are gaps in the data of {counted(gappy, 'producer')}."
+    if found["losses"]:
+        answer = f"{counted(found['loss_count'], 'loss was', 'losses were')} accepted"
+        return "unsure", answer, f"Coverage says by whom and why. No other is known.{also}"
     if not found["missing_is_exact"]:
         return "unsure", "None known to be missing", f"Not everything could be checked: see Coverage.{also}"
-    if gappy or found["passed_over"]:
+    if gappy:
         return "unsure", "The stream lost nothing", also.strip()
     return "good", "Nothing is missing", f"Every message since custody began is accounted for.{also}"
 

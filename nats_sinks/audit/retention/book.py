@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from nats_sinks.accounting.history import HEALING
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.retention.holds import Hold, enter_hold, save_copy, saved_copies
 from nats_sinks.audit.search import Progress, no_progress
@@ -15,7 +16,7 @@ from nats_sinks.store.reader import Reader
 from nats_sinks.store.store import Store
 
 END = "erasure_end"
-_HOLD_KINDS = ("hold", "hold_release", "hold_review", "discontinuity")
+_HOLD_KINDS = ("hold", "hold_release", "hold_review", "discontinuity", HEALING)
 KINDS = (*_HOLD_KINDS, "letters_sent", receipts.KIND, END)
 
 
@@ -92,6 +93,8 @@ class Book:
             self._releases.setdefault(data["id"], (ref, notice))
         elif notice.kind == "discontinuity" and not (data["expected"] and data["expected"] == data["found"]):
             self._losses[str(ref)] = data["why"]
+        elif notice.kind == HEALING and data["restored"]:
+            self._losses[str(ref)] = "it lacked messages that the consumer had delivered, as after a restore"
         elif notice.kind == "hold_review":
             self._reviewed.update(data["covers"])
         elif notice.kind == "letters_sent":

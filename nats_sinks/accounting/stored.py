@@ -1,0 +1,83 @@
+"""Asks the store which messages of a generation it has."""
+
+from collections.abc import Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from nats_sinks.accounting.generations import Generation, Message
+from nats_sinks.common import ranges
+from nats_sinks.common.ranges import Range
+from nats_sinks.records.record import Notice, Record, Tombstone, is_replay
+from nats_sinks.store.reader import Reader, windows_backwards
+from nats_sinks.store.storage import Arrival, Span
+
+_AT_ONCE = 65_536
+_NEAR = 4096
+"""Ranges that are closer than this are looked up together."""
+_LAST_WINDOWS = 5
+"""About 5,000 entries of each log."""
+
+
+class Latest(NamedTuple):
+    message: Message | None
+    delivered: int
+    """The present consumer is known to have made this many deliveries."""
+
+
+class Stored:
+    def __init__(self, reader: Reader, generation: Generation) -> None:
+        self._reader, self._generation = reader, generation
+
+    def _arrivals(self, first: int, last: int) -> Iterator[Arrival]:
+        sizes, generation = self._reader.sizes, self._generation
+        found = self._reader.storage.arrivals(generation.stream, first, last)
+        signed = (each for each in found if each.log_index < sizes.get(each.log, 0))
+        return signed if generation.has_all else filter(generation.has, signed)
+
+    def between(self, first: int, last: int) -> list[Range]:
+        found: list[Range] = []
+        arrivals = self._arrivals(first, last)
+        while some := [each.sequence for each in islice(arrivals, _AT_ONCE)]:
+            found += ranges.from_numbers(some)
+        return ranges.merge(found)
+
+    def among(self, sequences: list[Range]) -> list[Range]:
+        clusters = ranges.merge((first, last + _NEAR) for first, last in sequences)
+        found = [span for first, last in clusters for span in self.between(first, last - _NEAR)]
+        return ranges.within(found, sequences)
+
+    def times(self, sequence: int) -> set[int]:
+        return {each.jetstream_at_ns for each in self._arrivals(sequence, sequence)}
+
+    def latest(self) -> Latest:
+        """Return the highest message, or one nearly so: it reads the watermark and the end of each log."""
+        mark, source = self._generation.mark, self._generation.source
+        recent = [each for log in self._reader.sizes for each in self._last_messages(log)]
+        messages = [Message(entry.stream_sequence, entry.jetstream_at_ns) for _, entry in recent]
+        deliveries = [
+            entry.consumer_sequence
+            for log, entry in recent
+            if isinstance(entry, Record)
+            and entry.consumer == source["consumer"]
+            and entry.log_index >= source.get("sizes", {}).get(log, 0)
+            and "sizes" in source
+        ]
+        if mark.created == source["created"]:
+            deliveries.append(mark.delivered)
+        return Latest(max(filter(None, [mark.latest, *messages]), default=None), max(deliveries, default=0))
+
+    def _last_messages(self, log: str) -> list[tuple[str, Record | Tombstone]]:
+        reader, generation = self._reader, self._generation
+        since_mark = Span(log, generation.mark.sizes.get(log, 0), reader.sizes[log])
+        for span in islice(windows_backwards(since_mark), _LAST_WINDOWS):
+            entries = (entry for lines in reader.read(span) for _, entry in reader.decode(log, lines))
+            messages = [each for each in entries if not isinstance(each, Notice) and not is_replay(each)]
+            ours = [
+                (log, each)
+                for each in messages
+                if each.stream == generation.stream
+                and generation.has(Arrival(log, each.log_index, each.stream_sequence, each.jetstream_at_ns))
+            ]
+            if ours:
+                return ours
+        return []

@@ -1,0 +1,182 @@
+"""Says what was lost: from the notices up to the last watermark, and from the server beyond it."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from nats_sinks.accounting import generations
+from nats_sinks.accounting.generations import Generation
+from nats_sinks.accounting.history import History
+from nats_sinks.accounting.look import Look, Scope
+from nats_sinks.accounting.losses import Loss, acceptance_notices
+from nats_sinks.accounting.start import find_start
+from nats_sinks.accounting.stored import Stored
+from nats_sinks.accounting.tail import Tail
+from nats_sinks.common import ranges
+from nats_sinks.common.ranges import Range
+from nats_sinks.errors import CustodyError, IntegrityError, StoreUnavailable
+from nats_sinks.jetstream.connection import Connection
+from nats_sinks.jetstream.consumer import Consumer
+from nats_sinks.jetstream.streams import MAX_HOLES, StreamInfo, StreamNotFound, removed_sequences, stream_info
+from nats_sinks.store.reader import Reader
+from nats_sinks.store.storage import END
+from nats_sinks.store.store import Store
+
+_DAEMON_SECONDS = 5.0
+"""A running daemon may hold what seems lost, or know that it was not ours. It says so within this time."""
+_POLL_SECONDS = 0.25
+
+
+@dataclass
+class Beyond:
+    """What there is beyond the watermark."""
+
+    losses: list[Loss] = field(default_factory=list)
+    pending: int = 0
+    passed_over: int = 0
+    undecided: int = 0
+    """Absent, and the server was not asked."""
+    stored_later: int = 0
+    """Records of messages that were published after the server was asked."""
+
+
+@dataclass
+class Account:
+    reader: Reader
+    """The store as the account has it."""
+    history: History
+    generation: Generation | None
+    """The one that the config's consumer goes on with."""
+    look: Look | None = None
+    removed: list[Range] = field(default_factory=list)
+    beyond: Beyond = field(default_factory=Beyond)
+    losses: list[Loss] = field(default_factory=list)
+    """All, oldest first."""
+    unrecorded: list[Loss] = field(default_factory=list)
+    """Those for which the logs have no gap notice."""
+    unchecked: list[str] = field(default_factory=list)
+    """Why the answer is partial, though a whole one was asked for."""
+    is_whole: bool = False
+
+
+def take_account(store: Store, *, offline: bool = False, until_ns: int = END) -> Account:
+    config, reader = store.config, store.reader()
+    reader.finish()  # What is wrong with the store is said before the server is waited for.
+    history = History(reader)
+    generation = history.current(reader, config.nats.stream, config.nats.consumer, config.filters)
+    account = Account(reader, history, generation)
+    if generation and until_ns <= generation.mark.at_ns:
+        account.is_whole = True
+    elif not offline:
+        try:
+            asyncio.run(_ask_server(store, account))
+        except (IntegrityError, StoreUnavailable):
+            raise
+        except CustodyError as error:
+            advice = "With --offline, the answer is from the logs alone"
+            account.unchecked.append(f"The server could not be asked, so recent losses may not show. {error} {advice}.")
+    if generation and not (account.look or account.is_whole) and generation.mark.complete:
+        stored = Stored(account.reader, generation).between(generation.mark.through + 1, END)
+        known = [*stored, *history.in_gaps(generation)]
+        highest = stored[-1][1] if stored else 0
+        account.beyond.undecided = ranges.count(ranges.holes(generation.mark.through + 1, highest, known))
+    account.unrecorded = [*_holes_of_version_1(account), *account.beyond.losses]
+    account.losses = history.with_acceptance([*history.losses(account.reader), *account.unrecorded])
+    return account
+
+
+def accept_losses(store: Store, authority: str, reason: str, *, offline: bool, dry_run: bool) -> list[Loss]:
+    """Enter as accepted, and return, the losses that are not yet."""
+    store.require_logs()
+    store.deciding_reader().finish()
+    account = take_account(store, offline=offline)
+    if account.unchecked and not account.look:
+        raise CustodyError(f"Nothing was accepted. {account.unchecked[0]}")
+    losses = [loss for loss in account.losses if not loss.accepted]
+    if losses and not dry_run:
+        gaps = [notice for loss in account.unrecorded for notice in loss.gap_notices()]
+        with store.log.maintenance():
+            store.log.add_notices([*gaps, *acceptance_notices(losses, authority, reason)])
+    return losses
+
+
+async def _here(call: Callable[[], Any]) -> Any:
+    return call()
+
+
+async def _look(connection: Connection, store: Store, known: Generation | None) -> tuple[Look, list[str]]:
+    config = store.config
+    try:
+        earlier = await stream_info(connection, config.nats.stream)
+        consumer, at_ns = await Consumer(connection, config).lookup(), time.time_ns()
+        stream = await stream_info(connection, config.nats.stream)
+    except StreamNotFound as error:
+        nothing = StreamInfo(config.nats.stream, {}, 1, 0, None, None, 0, None)
+        return Look.without_consumer(nothing, Scope(True, [])), [str(error)]
+    if consumer is None:
+        return Look.without_consumer(stream, known.mark.scope if known else Scope(True, config.filters)), []
+    return Look(earlier, consumer, stream, at_ns), []
+
+
+async def _ask_server(store: Store, account: Account) -> None:
+    history = account.history
+    async with Connection(store.config.nats) as connection:
+        look, account.unchecked = await _look(connection, store, account.generation)
+        start = await find_start(connection, look, account.reader, history, _here)
+        removed = await removed_sequences(connection, look.stream)
+    if removed is None:
+        account.unchecked.append(f"{look.stream.name} has over {MAX_HOLES:,} deleted messages, too many to list.")
+    if start.notice:  # As the next run will enter it.
+        generations.add_source(history.generations, start.notice.data)
+    account.generation, account.look = history.named(start.generation.id), look
+    account.removed = [(1, look.stream.first - 1)] if removed is None else removed
+    is_running = look.consumer.waiting or look.consumer.unacknowledged
+    deadline = time.monotonic() + (_DAEMON_SECONDS if is_running else 0)
+    while True:
+        # The logs after the server: what had left the stream by then, and is in no log now, is really gone.
+        account.reader = store.reader()
+        history.catch_up(account.reader)
+        tail = Tail(account.generation, look, start.latest)
+        tail.see(look, removed, kept_up=False)
+        account.beyond = beyond = _beyond(account, tail)
+        is_open = beyond.passed_over or not all(loss.accepted for loss in history.with_acceptance(beyond.losses))
+        if not is_open or time.monotonic() >= deadline:
+            break
+        await asyncio.sleep(_POLL_SECONDS)
+    account.is_whole = not account.unchecked
+
+
+def _beyond(account: Account, tail: Tail) -> Beyond:
+    look, stored = tail.look, Stored(account.reader, tail.generation)
+    tail.found(found := stored.between(min(tail.floor, look.stream.last) + 1, END))
+    in_gaps = account.history.in_gaps(tail.generation)
+    exact, possible = tail.lost(ranges.without(tail.absent(look.stream.last), in_gaps), account.removed)
+    losses = [tail.loss(stored, each, exact=each is exact) for each in (exact, possible) if each]
+    waiting = ranges.holes(tail.floor + 1, look.stream.last, [*found, *account.removed, *in_gaps])
+    passed_over = ranges.count(ranges.within(waiting, [(1, look.consumer.done_through)]))
+    pending = ranges.count(waiting) - passed_over
+    if not tail.scope.complete:
+        pending = min(pending, look.consumer.pending + look.consumer.unacknowledged)
+        passed_over = passed_over if tail.consumer_outlived_stream else min(passed_over, tail.unexplained)
+    later = ranges.count(ranges.without(found, [(1, look.stream.last)]))
+    return Beyond(losses, pending, passed_over, stored_later=later)
+
+
+def _holes_of_version_1(account: Account) -> list[Loss]:
+    """Version 1 had no watermarks, so a generation that it ended may have losses that no notice names."""
+    losses = []
+    for generation in account.history.generations:
+        successor = generation.successor
+        if not (successor and successor.is_version_1 and generation.mark.complete):
+            continue
+        stored = Stored(account.reader, generation)
+        same_consumer = successor.source["created"] == generation.source["created"]
+        found = stored.between(generation.first_sequence, successor.first_sequence - 1 if same_consumer else END)
+        known = [*found, *account.history.in_gaps(generation)]
+        if found and (holes := ranges.holes(generation.first_sequence, found[-1][1], known)):
+            after_ns = max(stored.times(holes[0][0] - 1), default=generation.mark.at_ns)
+            before_ns = max(stored.times(holes[-1][1] + 1), default=successor.mark.at_ns)
+            losses.append(Loss(generation.stream, generation.id, holes, True, after_ns, before_ns))
+    return losses

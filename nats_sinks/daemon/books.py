@@ -1,0 +1,108 @@
+"""The daemon's way to the accounting notices: it reads and enters them on the store's thread."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Self, TypeVar
+
+from nats_sinks.accounting.generations import Generation, Mark
+from nats_sinks.accounting.history import HEALING, History
+from nats_sinks.accounting.losses import Loss, in_pieces, unaccepted_count
+from nats_sinks.accounting.stored import Stored
+from nats_sinks.common import ranges
+from nats_sinks.common.call_thread import CallThread
+from nats_sinks.common.ranges import Range
+from nats_sinks.daemon.observer import Observer
+from nats_sinks.records.record import Notice
+from nats_sinks.store.log import Log
+from nats_sinks.store.reader import Reader
+
+T = TypeVar("T")
+
+_SEQUENCES_AT_ONCE = 20_000
+"""In one lookup, behind which commits wait."""
+
+
+class Books:
+    def __init__(self, log: Log, thread: CallThread, observer: Observer, history: History) -> None:
+        self._log, self._thread, self._observer, self.history = log, thread, observer, history
+        self._unaccepted: list[Loss] = []
+        self._counted = 0, 0
+
+    @classmethod
+    async def open(cls, log: Log, thread: CallThread, observer: Observer) -> Self:
+        return cls(log, thread, observer, await thread.until_done(lambda: History(log.reader())))
+
+    @property
+    def has_peers(self) -> bool:
+        return self._log.is_shared and len(self.history.sizes) > 1
+
+    @property
+    def may_get_news(self) -> bool:
+        """Whether someone else may enter something that matters here: a worker, or `accept-loss`."""
+        return self._log.is_shared or bool(self._unaccepted)
+
+    async def on_store(self, call: Callable[[], T]) -> T:
+        return await self._thread.until_done(call)
+
+    async def ask(self, generation: Generation, question: Callable[[Stored], T]) -> T:
+        return await self.on_store(lambda: question(Stored(self._log.reader(), generation)))
+
+    async def stored(self, generation: Generation, first: int, last: int, *, likely_through: int) -> list[Range]:
+        found: list[Range] = []
+        while first <= last:
+            end = min(last, first + _SEQUENCES_AT_ONCE) if first < likely_through else last
+            found += await self.ask(generation, partial(Stored.between, first=first, last=end))
+            first = end + 1
+        return found
+
+    # Reading
+
+    def _catch_up(self) -> Reader:
+        reader = self._log.reader()
+        self.history.catch_up(reader)
+        return reader
+
+    async def read_news(self) -> Reader:
+        reader = await self.on_store(self._catch_up)
+        if (len(self.history.gaps), len(self.history.acceptances)) != self._counted:
+            self._report([*self._unaccepted, *self.history.gaps[self._counted[0] :]])
+        return reader
+
+    async def count_losses(self) -> None:
+        self._report(await self.on_store(lambda: self.history.losses(self._catch_up())))
+
+    def _report(self, losses: list[Loss]) -> None:
+        self._counted = len(self.history.gaps), len(self.history.acceptances)
+        self._unaccepted = [loss for loss in self.history.with_acceptance(losses) if not loss.accepted]
+        self._observer.unaccepted_losses(unaccepted_count(self._unaccepted))
+
+    # Entering
+
+    async def enter(self, *notices: Notice) -> None:
+        await self.on_store(partial(self._log.add_notices, notices))
+        await self.read_news()
+
+    async def enter_source(self, notice: Notice) -> None:
+        await self.enter(notice)
+        if old := notice.data.get("replaces"):
+            self._observer.stream_replaced(notice.data["stream"], old["why"])
+
+    async def enter_healing(self, generation: Generation, sequences: list[Range], *, restored: bool) -> None:
+        about = {"stream": generation.stream, "generation": generation.id, "restored": restored}
+        if new := ranges.without(sequences, self.history.unfinished_healing(generation)):
+            await self.enter(*(Notice.of(HEALING, **about, sequences=piece) for piece in in_pieces(new)))
+
+    async def enter_mark(self, generation: Generation, mark: Mark, losses: list[Loss]) -> None:
+        def enter() -> list[Loss]:
+            """Read first, so that neither a repeat nor another worker enters a gap twice."""
+            sizes = self._catch_up().sizes
+            if mark.through < generation.mark.through:
+                return []
+            settled = [(1, generation.mark.through), *self.history.in_gaps(generation)] if losses else []
+            new = [rest for loss in losses if (rest := loss.without(settled)).sequences]
+            self._log.add_notices([*(notice for loss in new for notice in loss.gap_notices()), mark.notice(sizes)])
+            return new
+
+        for loss in await self.on_store(enter):
+            self._observer.gap(loss.stream, loss.sequences, exact=loss.exact)
+        await self.read_news()
