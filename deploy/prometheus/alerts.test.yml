@@ -73,32 +73,16 @@ tests:
       - { eval_time: 4m, expr: *firing, exp_samples: [] }
       - { eval_time: 6m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyMessagesHeld"}', value: 1 }] }
 
-  - name: a gap alerts for an hour
+  - name: a loss alerts until it is accepted
     interval: 1m
     input_series:
       - *up
-      - { series: 'nats_sinks_gap_messages_total{exact="true"}', values: 0x70 5x80 }
+      - { series: nats_sinks_unaccepted_loss_messages, values: 0x10 5x100 0x20 }
     promql_expr_test:
-      - { eval_time: 69m, expr: *firing, exp_samples: [] }
-      - { eval_time: 72m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyMessagesLost"}', value: 1 }] }
-      - { eval_time: 140m, expr: *firing, exp_samples: [] }
-
-  - name: a gap found before the first scrape alerts
-    interval: 1m
-    input_series:
-      - *up
-      - { series: 'nats_sinks_gap_messages_total{exact="true"}', values: 5x80 }
-    promql_expr_test:
-      - { eval_time: 1m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyMessagesLost"}', value: 1 }] }
-      - { eval_time: 70m, expr: *firing, exp_samples: [] }
-
-  - name: a gap that may be of other subjects does not alert
-    interval: 1m
-    input_series:
-      - *up
-      - { series: 'nats_sinks_gap_messages_total{exact="false"}', values: 0 5x5 }
-    promql_expr_test:
-      - { eval_time: 3m, expr: *firing, exp_samples: [] }
+      - { eval_time: 9m, expr: *firing, exp_samples: [] }
+      - { eval_time: 12m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyMessagesLost"}', value: 1 }] }
+      - { eval_time: 110m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyMessagesLost"}', value: 1 }] }
+      - { eval_time: 115m, expr: *firing, exp_samples: [] }
 
   - name: a quarantined message alerts, and stored ones do not
     interval: 1m

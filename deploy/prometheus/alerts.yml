@@ -43,14 +43,12 @@ groups:
         annotations:
           summary: The dead-letter stream or the artifact store fails, and some messages wait for it.
 
-      # A gap is often found at start, before the first scrape, where increase() alone would miss it.
+      # The daemon counts these from the log, so a restart does not end the alert. `accept-loss` does.
       - alert: CustodyMessagesLost
-        expr: >-
-          increase(nats_sinks_gap_messages_total{exact="true"}[1h]) > 0
-          or (nats_sinks_gap_messages_total{exact="true"} > 0 unless nats_sinks_gap_messages_total offset 1h)
+        expr: nats_sinks_unaccepted_loss_messages > 0
         labels: { severity: critical }
         annotations:
-          summary: Messages left the stream unread. See nats-sink coverage, and raise the stream's limits.
+          summary: Messages are or may be lost. See nats-sink coverage, mend the cause, then run accept-loss.
 
       - alert: CustodyQuarantining
         expr: increase(nats_sinks_outcomes_total{outcome="quarantined"}[15m]) > 0
