@@ -3,9 +3,12 @@
 import time
 from collections import deque
 from collections.abc import Mapping
+from hashlib import sha256
 from typing import Any
 
+from nats_sinks.config.model import Config
 from nats_sinks.daemon.observer import Observer, Pulse
+from nats_sinks.jetstream.permissions import PermissionsLacking
 from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
 
@@ -16,14 +19,24 @@ STORE_STUCK_SECONDS = 600
 STALLED_SECONDS = 120
 _RATE_PULSES = 20
 
+PERMISSIONS = "permissions"
+"""What the daemon is holding for while it may not pull or acknowledge."""
+
 READY = ("idle", "working")
-STATES = (*READY, "starting", "stopping", "store_unavailable", "nats_unavailable", "stalled", "stuck")
+STATES = (*READY, "starting", "stopping", "store_unavailable", "nats_unavailable", "denied", "stalled", "stuck")
+
+
+def source_id(config: Config) -> str:
+    """Return a digest of the stream's and the consumer's names, to tell one daemon's probes from another's."""
+    return sha256(f"{config.nats.stream} {config.nats.consumer}".encode()).hexdigest()[:12]
 
 
 class Health(Observer):
     """The daemon's state. It is read from other threads, so that it can say when the event loop has stopped."""
 
-    def __init__(self) -> None:
+    def __init__(self, source_id: str = "") -> None:
+        self._source_id = source_id
+        self._denied: list[str] = []
         self._pulse = Pulse(connected=False, pending=0, unacknowledged=0, busy_seconds=0)
         self._pulse_at = self._progress_at = time.monotonic()
         self._started = self._stopping = False
@@ -45,9 +58,13 @@ class Health(Observer):
 
     def holding(self, what: str, error: BaseException) -> None:
         self._faults |= {what}
+        if isinstance(error, PermissionsLacking):
+            self._denied = list(map(str, error.permissions))
 
     def resumed(self, what: str) -> None:
         self._faults -= {what}
+        if what == PERMISSIONS:
+            self._denied, self._progress_at = [], time.monotonic()
 
     def pulse(self, pulse: Pulse) -> None:
         self._pulse, self._pulse_at = pulse, time.monotonic()
@@ -67,6 +84,8 @@ class Health(Observer):
             return "starting"
         if not pulse.connected:
             return "nats_unavailable"
+        if self._denied:
+            return "denied"
         if now - self._progress_at > STALLED_SECONDS:
             return "stalled"
         return "working" if pulse.pending or pulse.unacknowledged else "idle"
@@ -78,4 +97,6 @@ class Health(Observer):
             "backlog": self._pulse.pending + self._pulse.unacknowledged,
             "messages_per_second": round((count - before) / (now - then), 1) if now > then else 0,
             "holding": sorted(self._faults),  # The causes name hosts and paths, so they stay in the log.
+            "denied": self._denied,
+            "source_id": self._source_id,
         }

@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager, nullcontext, suppress
 import uvloop
 
 from nats_sinks.config.model import Config
-from nats_sinks.daemon.health import Health
+from nats_sinks.daemon.health import Health, source_id
 from nats_sinks.daemon.observer import Observer
 from nats_sinks.daemon.runner import Runner
 from nats_sinks.daemon.systemd import SystemdNotifier
@@ -30,7 +30,7 @@ def _keep_freed_memory() -> None:
 
 def serve(config: Config, *, drain: bool) -> None:
     _keep_freed_memory()
-    health = Health()
+    health = Health(source_id(config))
     observers: list[Observer] = [health]
     if address := os.environ.get("NOTIFY_SOCKET"):
         observers.append(SystemdNotifier(address, health))

@@ -25,6 +25,8 @@ _RECONNECT_SECONDS = 0.5
 _REPEAT_ERROR_SECONDS = 60
 _ELECTION_SECONDS = 10.0
 _NO_LEADER = 10008
+_VIOLATION = re.compile(r'permissions violation for (publish to|publish with reply of|subscription to) "(.*?)"')
+_RESERVED_REPLY = "_R_.nats-custody-permission-check"
 _FAILURES = (OSError, nats.errors.Error, TimeoutError)
 
 logger = logging.getLogger(__name__)
@@ -43,6 +45,10 @@ class _NoLeader(NatsUnavailable):
     """JetStream is there, and did nothing because an election is under way."""
 
 
+def _subscribing(subjects: dict[bytes, bytes]) -> bytes:
+    return b"".join(b"SUB %b %b\r\n" % (subject, number) for number, subject in subjects.items())
+
+
 class Connection:
     client: Client
 
@@ -54,9 +60,17 @@ class Connection:
         self.epoch = 0
         """Changes whenever the connection does. Subscriptions and pulls of another epoch are gone."""
         self.on_frames: Callable[[Frames], None] = lambda frames: None
+        self.on_denied_publish: Callable[[str], bool] = lambda subject: False
+        """Gets the subject in lower case. It returns True if it will report the denial itself."""
+        self.inbox_denied = False
+        """The server has refused or ended a subscription on this connection."""
         self.denied: str | None = None
         """The last thing that the server said we lack permission for."""
-        self._denials = 0
+        self._listeners: dict[object, set[tuple[str, str]]] = {}
+        """The violations that each caller of `_violations_of` has heard so far."""
+        self._subscriptions: dict[bytes, bytes] = {}
+        self._deaf = False
+        """The denied subscription is the one for the answers to requests."""
         self._last_error: Exception | None = None
         self._established = False
         self._told_at: dict[str, float] = {}
@@ -143,6 +157,7 @@ class Connection:
 
     def _next_epoch(self) -> None:
         self.epoch += 1
+        self._subscriptions, self.inbox_denied, self._deaf = {}, False, False
         # Their answers are lost with the connection, and commits would wait behind them.
         for request in self._requests:
             if not request.expired():
@@ -150,11 +165,8 @@ class Connection:
 
     async def _on_error(self, error: Exception) -> None:
         self._last_error, text = error, str(error).removeprefix("nats: ") or type(error).__name__
-        if "permissions violation" in text:
-            self.denied = text
-            self._denials += 1
-            if self._refuse_requests(text):
-                return
+        if (violation := _VIOLATION.search(text.lower())) and self._on_violation(violation[1], violation[2], text):
+            return
         # Each ACK and each inbox has a subject of its own, and would get a line of its own.
         kind, now = re.sub(r'(\$js\.ack|_inbox)\.[^"]*', r"\1", text.lower()), time.monotonic()
         self._told_at = {told: at for told, at in self._told_at.items() if now - at < _REPEAT_ERROR_SECONDS}
@@ -162,9 +174,25 @@ class Connection:
             self._told_at[kind] = now
             logger.warning("NATS: %s", text)
 
-    def _refuse_requests(self, violation: str) -> bool:
+    def _on_violation(self, action: str, subject: str, text: str) -> bool:
+        """Pass a denial on to whom it concerns. Returns whether one of them will report it."""
+        for heard in self._listeners.values():
+            heard.add((action, subject))
+        if action == "publish with reply of":
+            return subject == _RESERVED_REPLY.lower()
+        self.denied = text
+        if action == "subscription to":
+            self.inbox_denied = True
+            if subject.encode() in map(bytes.lower, tap.subscriptions(self.client).values()):
+                self._deaf = True
+                self._refuse(list(self._requests))
+            return True
+        watched = self.on_denied_publish(subject)
+        refused = self._refuse([each for each, asked in self._requests.items() if asked.lower() == subject])
+        return watched or refused or bool(self._listeners)
+
+    def _refuse(self, denied: list[asyncio.Timeout]) -> bool:
         """End the requests that the server has just denied, since no answer will come. Their callers say so."""
-        denied = [each for each, subject in self._requests.items() if f'"{subject.lower()}"' in violation.lower()]
         for request in denied:
             self._refused.add(request)
             if not request.expired():
@@ -172,7 +200,8 @@ class Connection:
         return bool(denied)
 
     def _denial(self, subject: str) -> Denied:
-        return Denied(f"NATS at {self.address} reported a permissions violation for publish to {subject}: grant that.")
+        action = f"subscribe to {self._inbox_prefix}.*.*" if self._deaf else f"publish to {subject}"
+        return Denied(f"NATS at {self.address} reported a permissions violation for {action}: grant that.")
 
     async def _on_disconnect(self) -> None:
         if self._established:
@@ -197,6 +226,23 @@ class Connection:
     def send(self, commands: bytes) -> bool:
         return tap.write_now(self.client, commands)
 
+    def subscribe(self, subjects: dict[bytes, bytes]) -> bool:
+        """Subscribe to subjects, each under its id, for as long as this connection lasts."""
+        self._subscriptions |= subjects
+        return self.send(_subscribing(subjects))
+
+    async def subscribe_again(self) -> None:
+        """Renew all subscriptions, since a grant does not bring back a denied one. The server ignores repeats."""
+        commands = _subscribing(tap.subscriptions(self.client) | self._subscriptions)
+        violations = await self._violations_of(commands, "our subscriptions")
+        if not any(action == "subscription to" for action, _ in violations):
+            self.inbox_denied = self._deaf = False
+
+    def once_read(self, callback: Callable[[], None]) -> None:
+        """Call back when the server has read all that was sent, and has reported any denial of it."""
+        if pong := tap.ping_now(self.client):
+            pong.add_done_callback(lambda _: callback())
+
     async def flush(self) -> None:
         """Wait until the server has read what was sent, if it can be reached."""
         with suppress(*_FAILURES):
@@ -205,21 +251,45 @@ class Connection:
 
     async def publish(self, subject: str, body: bytes) -> None:
         """Publish a message, and raise NatsUnavailable unless the server took it. No stream need have kept it."""
-        epoch, denials = self.epoch, self._denials
+        command = b"PUB %b %d\r\n%b\r\n" % (subject.encode(), len(body), body)
+        if ("publish to", subject.lower()) in await self._violations_of(command, f"a message on {subject}"):
+            raise self._denial(subject)
+
+    async def may_publish(self, subject: str) -> bool:
+        """Ask whether we may publish to a subject. No subscriber or stream gets a message.
+
+        The server checks the permission first, and then drops a message whose reply subject is a reserved one.
+        """
+        command = f"PUB {subject} {_RESERVED_REPLY} 0\r\n\r\n".encode()
+        return ("publish to", subject.lower()) not in await self._violations_of(command, f"a check of {subject}")
+
+    async def may_subscribe(self, subject: str) -> bool:
+        command = f"SUB {subject} check\r\nUNSUB check\r\n".encode()
+        return ("subscription to", subject.lower()) not in await self._violations_of(command, f"a check of {subject}")
+
+    async def _violations_of(self, commands: bytes, what: str) -> set[tuple[str, str]]:
+        """Send commands, and return the action and subject of each denial that came until the server had read them."""
+        epoch, key = self.epoch, object()
+        heard = self._listeners[key] = set()
         try:
-            if not self.send(b"PUB %b %d\r\n%b\r\n" % (subject.encode(), len(body), body)):
+            if not self.send(commands):
                 raise ConnectionError
             await self.client.flush(int(REQUEST_SECONDS))
             if self.epoch != epoch:
                 raise ConnectionError
         except _FAILURES:
-            raise NatsUnavailable(f"NATS at {self.address} did not take a message on {subject}.") from None
-        if self._denials != denials and f'"{subject.lower()}"' in (self.denied or "").lower():
-            raise self._denial(subject)
+            raise NatsUnavailable(f"NATS at {self.address} did not take {what}.") from None
+        finally:
+            del self._listeners[key]
+        return heard
 
     async def request(self, subject: str, body: bytes, headers: dict[str, str] | None = None) -> bytes:
         if not self.connected:
             raise NatsUnavailable(f"Not connected to NATS at {self.address}.")
+        if self._deaf:
+            await self.subscribe_again()
+            if self._deaf:
+                raise self._denial(subject)
         try:
             async with asyncio.timeout(None) as request:
                 self._requests[request] = subject

@@ -1,5 +1,6 @@
 """Every use of nats-py's private parts. pyproject.toml bounds its version for this file's sake."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from typing import Literal
@@ -73,6 +74,20 @@ def write_now(client: Client, commands: bytes) -> bool:
     except (OSError, RuntimeError):  # The socket has closed, and the reader is about to notice.
         return False
     return True
+
+
+def ping_now(client: Client) -> asyncio.Future[bool] | None:
+    """Return a future that is done once the server has read all that was written. If the link breaks, it never is."""
+    if not write_now(client, b"PING\r\n"):
+        return None
+    pong: asyncio.Future[bool] = asyncio.get_running_loop().create_future()
+    client._pongs.append(pong)
+    return pong
+
+
+def subscriptions(client: Client) -> dict[bytes, bytes]:
+    """Return the subject of each of nats-py's own subscriptions, by id."""
+    return {b"%d" % number: each.subject.encode() for number, each in client._subs.items()}
 
 
 def server_demands(client: Client, what: Literal["tls", "auth"]) -> bool:
