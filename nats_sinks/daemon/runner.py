@@ -26,6 +26,7 @@ from nats_sinks.daemon.admission_pool import AdmissionPool, worker_count
 from nats_sinks.daemon.artifacts import Fetcher, Manifests
 from nats_sinks.daemon.books import Books
 from nats_sinks.daemon.healing import Healer
+from nats_sinks.daemon.blockers import Blockers
 from nats_sinks.daemon.in_flight import InFlight, Reject
 from nats_sinks.daemon.letters_sent import LettersSent
 from nats_sinks.daemon.observer import Observer, Observers, Pulse
@@ -75,7 +76,8 @@ class Runner:
         self._in_flight = InFlight(config.delivery)
         self._connection = Connection(config.nats, reads_content=True)
         self._consumer = Consumer(self._connection, config)
-        self._acker = Acker(self._connection, self._consumer)
+        self._blockers = Blockers(self._connection, self._consumer, config, self._observer)
+        self._acker = Acker(self._connection, self._consumer, self._blockers.permissions, self._observer.acked)
         self._puller = Puller(self._connection, self._consumer, config.delivery, self._take, self._has_room)
         self._accountant: Accountant | None = None
         self._letters_sent: LettersSent | None = None
@@ -101,7 +103,7 @@ class Runner:
             batch = batch.select([position for position in range(len(batch)) if position not in rejected])
         elif any(outcome.reason == EXCLUDED for outcome in rejected.values()):
             raise ConfigError("A message that policy excluded earlier still needs its DLQ. Set dead_letter.subject.")
-        self._observer.acked(await self._acker.ack(batch))
+        await self._acker.ack(batch)
 
     @staticmethod
     def _needing_letters(batch: Batch, outcomes: Mapping[int, Outcome]) -> dict[int, Outcome]:
@@ -117,7 +119,7 @@ class Runner:
         while True:
             confirmed = await publisher.next_confirmed()
             self._observer.dead_lettered(len(confirmed))
-            self._observer.acked(await self._acker.ack(confirmed))
+            await self._acker.ack(confirmed)
             self._in_flight.rejects_done(confirmed)
             if self._letters_sent:
                 self._letters_sent.acknowledged(confirmed.sequences)
@@ -147,7 +149,7 @@ class Runner:
             dlq = await DeadLetterStream.find(connection, subject, self._consumer.info.filters)
             self._tasks.start(self._publish_rejects(RejectPublisher(dlq, self._in_flight, self._dlq_retrier)))
         stream = await stream_info(connection, config.nats.stream)
-        self._tasks.start(self._pulse(), self._look_at_consumer())
+        self._tasks.start(self._pulse(), self._look_at_consumer(), self._blockers.watch(drain=drain))
         if self._store:
             await self._thread.until_done(partial(ownership.refuse_other_store, self._store, self._consumer.info))
         await self._thread.until_done(self._destination.start)

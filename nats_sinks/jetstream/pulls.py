@@ -73,8 +73,8 @@ class Puller:
 
     def _subscribed(self) -> bool:
         if self._epoch != self._connection.epoch:
-            commands = (b"SUB %b.%b.* %b\r\n" % (self._inbox, slot.id, slot.id) for slot in self._slots)
-            if not self._connection.send(b"".join(commands)):
+            inboxes = {slot.id: b"%b.%b.*" % (self._inbox, slot.id) for slot in self._slots}
+            if not self._connection.subscribe(inboxes):
                 return False
             self._epoch = self._connection.epoch
             for slot in self._slots:
