@@ -13,9 +13,10 @@ from nats_sinks.errors import CustodyError
 @with_config
 @with_format
 def command(config: Config, as_json: bool) -> None:
-    """Check the server, stream, consumer, DLQ, keys and store, live.
+    """Check, live, all that `run` needs of NATS, the disk and the store.
 
-    It changes nothing: no consumer, key, table or file is made.
+    It changes nothing: no consumer, key, table or file is made, and no message is
+    taken or published. Run it as the daemon's user.
 
     \b
     Example:

@@ -9,6 +9,7 @@ import msgspec
 
 from nats_sinks.common.durable import make_directory, open_private, replace_file, sync_found
 from nats_sinks.common.strictjson import NOT_JSON, encode
+from nats_sinks.common.writable import require_writable_directory, require_writable_file
 from nats_sinks.config.base import read_text
 from nats_sinks.config.model import LedgerConfig
 from nats_sinks.errors import ConfigError, IntegrityError
@@ -52,6 +53,17 @@ class State:
             return Signer.parse(read_text(self.key_file, "the signing key"))
         except ValueError as error:
             raise ConfigError(f"ledger.key_file: {self.key_file} is no signing key: {error}. Restore it.") from None
+
+    def require_writable(self) -> None:
+        """Raise if the daemon could not keep its state here. Changes nothing."""
+        setting = "ledger.state_directory"
+        require_writable_directory(self.directory, setting)
+        for directory in self.directory / "logs", *self.directory.glob("followers/*/"):
+            require_writable_directory(directory, setting)
+        for lock in self.directory / "lock", *self.directory.glob("followers/*/lock"):
+            require_writable_file(lock, setting)
+        if not self.key_file.exists():
+            require_writable_directory(self.key_file.parent, "ledger.key_file")
 
     def ensure_signer(self) -> Signer:
         """Make a key if there is none, and keep its public half for as long as its signatures matter."""

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from nats_sinks.common.durable import make_directory
+from nats_sinks.common.writable import require_writable_directory, require_writable_file
 from nats_sinks.config.model import Config
 from nats_sinks.errors import ConfigError, StoreInUse, StoreUnavailable
 from nats_sinks.records.batch import Batch
@@ -15,6 +16,7 @@ from nats_sinks.store.log import Erasure, Log
 from nats_sinks_file.index import lookup_keys
 from nats_sinks_file.locks import Lock
 from nats_sinks_file.options import FileOptions
+from nats_sinks_file.segments import LogFiles
 from nats_sinks_file.storage import FileStorage
 from nats_sinks_file.writer import Writer
 
@@ -33,12 +35,18 @@ class FileLog(Log):
         return list(map(lookup_keys, records))
 
     def probe(self) -> str:
-        nearest = next(path for path in (self._directory, *self._directory.parents) if path.exists())
-        if not (nearest.is_dir() and os.access(nearest, os.W_OK | os.X_OK)):
-            raise StoreUnavailable(f"{nearest} is not a directory that this user can write to. Fix its mode or owner.")
-        Continuity(self.storage, self.state).breaks()
-        if nearest != self._directory:
+        require_writable_directory(self._directory, "sink.directory")
+        self._refuse_root_in_others_store()
+        continuity = Continuity(self.storage, self.state)
+        continuity.breaks()
+        if not self._directory.exists():
             return f"{self._directory} will be made on the first run"
+        written = list(self._directory.glob("*.lock"))
+        for log in set(self.storage.logs()) - continuity.closed:
+            written += self._directory.glob(f"{log}.index.sqlite*")
+            written += [segment.path for segment in LogFiles(self._directory, log).segments[-1:]]
+        for path in written:
+            require_writable_file(path, "sink.directory")
         heads = filter(None, map(self.storage.head, self.storage.logs()))
         return f"{self._directory} has {sum(head.size for head in heads)} entries"
 
@@ -67,6 +75,9 @@ class FileLog(Log):
             Continuity(self.storage, self.state, consent).breaks()
         if not self._in_use:
             make_directory(self._directory)
+        self._refuse_root_in_others_store()
+
+    def _refuse_root_in_others_store(self) -> None:
         with suppress(FileNotFoundError):
             if (owner := (self._directory / "writer.lock").stat().st_uid) != os.geteuid() == 0:
                 raise ConfigError(f"User {owner} owns this store, and could not read root's files. Run as that user.")

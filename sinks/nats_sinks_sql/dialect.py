@@ -48,6 +48,14 @@ class Session(ABC):
         """Apply DDL. What exists already is no error, since workers start together."""
 
     @abstractmethod
+    def rehearse(self, statement: str) -> None:
+        """Run a statement and roll it back, to learn whether this user may run it."""
+
+    @abstractmethod
+    def rehearse_create(self, statements: Sequence[str]) -> None:
+        """Raise if `create` is known to fail for this user. Changes nothing."""
+
+    @abstractmethod
     def shape(self, table: Table) -> Shape | None:
         """None if the table does not exist."""
 

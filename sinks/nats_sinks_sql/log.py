@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from nats_sinks.config.model import Config
-from nats_sinks.errors import CustodyError
+from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store.continuity import Consent, Continuity
@@ -32,11 +32,30 @@ class SqlLog(Log):
     def probe(self) -> str:
         storage = self.storage
         if self._may_create() and not any(storage.session.shape(table) for table in self._dialect.schema):
+            self._require_create()
             return f"{storage.describe()} will be made on the first run"
         self._check_tables()
+        self._require_insert()
         Continuity(storage, self.state).breaks()
         heads = filter(None, map(storage.head, storage.logs()))
         return f"{storage.describe()} has {sum(head.size for head in heads)} entries"
+
+    def _require_create(self) -> None:
+        try:
+            self.storage.session.rehearse_create(ddl.create_statements(self._dialect))
+        except StoreUnavailable as error:
+            advice = "Or have a DBA apply `nats-sink ddl CONFIG`"
+            raise StoreUnavailable(f"Cannot CREATE the tables. {error} {advice}.") from None
+
+    def _require_insert(self) -> None:
+        """Insert no rows into each table, which needs all that inserting some does."""
+        for table in self._dialect.schema:
+            names = ", ".join(column.name for column in table.columns)
+            nothing = f"SELECT {names} FROM {table.name} WHERE 1 = 0"
+            try:
+                self.storage.session.rehearse(f"INSERT INTO {table.name} ({names}) {nothing}")
+            except StoreUnavailable as error:
+                raise StoreUnavailable(f"Cannot SELECT from and INSERT into {table.name}. {error}") from None
 
     def _may_create(self) -> bool:
         """Say whether to make the tables. Never in place of used ones: they may have been renamed by mistake."""

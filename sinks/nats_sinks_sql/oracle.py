@@ -302,6 +302,27 @@ class OracleSession(Session):
             with self._call() as cursor, _ignoring(_EXISTS):
                 cursor.execute(statement)
 
+    def rehearse(self, statement: str) -> None:
+        with self._call() as cursor:
+            cursor.execute(statement)
+            self._db.rollback()
+
+    def rehearse_create(self, statements: Sequence[str]) -> None:
+        """Look at the privileges, since Oracle commits DDL."""
+        try:
+            held = {name for (name,) in self.select("SELECT PRIVILEGE FROM SESSION_PRIVS")}
+            [(user, owner)] = self.select(f"SELECT USER, {_OWNER} FROM DUAL", self._dialect.schema.owner)
+        except StoreUnavailable:
+            return  # Nothing is known, then.
+        if "CREATE SESSION" not in held:  # Each login has that, so this list is not the whole truth.
+            return
+        if user != owner:
+            lacking = sorted({"CREATE ANY TABLE", "CREATE ANY INDEX"} - held)
+        else:
+            lacking = [] if held & {"CREATE TABLE", "CREATE ANY TABLE"} else ["CREATE TABLE"]
+        if lacking:
+            raise StoreUnavailable(f"{user} lacks {' and '.join(lacking)} in {self._dialect.describe()}.")
+
     def shape(self, table: Table) -> Shape | None:
         names = self._dialect.schema.owner, bare_name(table)
         columns = {

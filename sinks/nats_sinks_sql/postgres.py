@@ -250,6 +250,14 @@ class PostgresSession(Session):
             for statement in statements:
                 self._db.execute(statement.encode())
 
+    def rehearse(self, statement: str) -> None:
+        with self._call(), self._db.transaction(force_rollback=True):
+            self._db.execute(statement.encode())
+
+    def rehearse_create(self, statements: Sequence[str]) -> None:
+        with self._call(), self._db.transaction(force_rollback=True):
+            self.create(statements)
+
     def shape(self, table: Table) -> Shape | None:
         if not (columns := self.select(_COLUMNS, table.name)):
             return None
