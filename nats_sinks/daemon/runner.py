@@ -24,9 +24,9 @@ from nats_sinks.daemon import ownership, recovery
 from nats_sinks.daemon.accountant import Accountant
 from nats_sinks.daemon.admission_pool import AdmissionPool, worker_count
 from nats_sinks.daemon.artifacts import Fetcher, Manifests
+from nats_sinks.daemon.blockers import Blockers
 from nats_sinks.daemon.books import Books
 from nats_sinks.daemon.healing import Healer
-from nats_sinks.daemon.blockers import Blockers
 from nats_sinks.daemon.in_flight import InFlight, Reject
 from nats_sinks.daemon.letters_sent import LettersSent
 from nats_sinks.daemon.observer import Observer, Observers, Pulse
