@@ -41,7 +41,7 @@ class Health(Observer):
         self._pulse_at = self._progress_at = time.monotonic()
         self._started = self._stopping = False
         self._faults: frozenset[str] = frozenset()
-        self._committed = 0
+        self._committed = self._unaccepted_losses = 0
         self._samples = deque([(self._pulse_at, 0)], _RATE_PULSES)
 
     def started(self, source: str, destination: str) -> None:
@@ -65,6 +65,9 @@ class Health(Observer):
         self._faults -= {what}
         if what == PERMISSIONS:
             self._denied, self._progress_at = [], time.monotonic()
+
+    def unaccepted_losses(self, count: int) -> None:
+        self._unaccepted_losses = count
 
     def pulse(self, pulse: Pulse) -> None:
         self._pulse, self._pulse_at = pulse, time.monotonic()
@@ -98,5 +101,6 @@ class Health(Observer):
             "messages_per_second": round((count - before) / (now - then), 1) if now > then else 0,
             "holding": sorted(self._faults),  # The causes name hosts and paths, so they stay in the log.
             "denied": self._denied,
+            "unaccepted_losses": self._unaccepted_losses,  # A restart mends none, so they leave it ready.
             "source_id": self._source_id,
         }

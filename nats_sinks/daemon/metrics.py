@@ -20,7 +20,7 @@ from nats_sinks.store.contract import Outcome
 _LATENCY_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _AGE_SECONDS = (0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 21_600, 86_400)
 _MAX_REASONS = 50  # Another sink can make up its own.
-_DESTINATIONS = ("store", "dlq", "artifacts", "checkpoints")
+_DESTINATIONS = ("store", "dlq", "artifacts", "checkpoints", "permissions")
 
 
 class _Histogram(Collector):

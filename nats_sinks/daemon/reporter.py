@@ -14,8 +14,8 @@ from nats_sinks.store.contract import Outcome
 _SUMMARY_SECONDS = 60
 _QUARANTINE_LINES_PER_SUMMARY = 10
 _REPEAT_FAULT_SECONDS = 30
-_HELD = {"store": "messages", "dlq": "rejected messages", "artifacts": "manifests"}
-_NAMES = {"store": "store", "dlq": "dead-letter stream", "artifacts": "artifact store"}
+_HELD = {"store": "messages", "dlq": "rejected messages", "artifacts": "manifests", "permissions": "messages"}
+_NAMES = {"store": "store", "dlq": "dead-letter stream", "artifacts": "artifact store", "permissions": "access to NATS"}
 
 logger = logging.getLogger(__name__)
 
