@@ -8,6 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from campaign.faults import NAMES
+from campaign.losses.faults import ALL as LOSS_FAULTS
+from campaign.losses.run import run as run_losses
 from campaign.run import RETENTION_SHARES, Settings, run
 from campaign.soak import soak
 from campaign.verdict import COUNTS
@@ -24,7 +26,10 @@ def _arguments() -> argparse.Namespace:
     campaign.add_argument("--retention", action="append", choices=list(RETENTION_SHARES), help="just these streams")
     soaking = commands.add_parser("soak", help="check that memory, descriptors, threads and tasks stay flat")
     soaking.add_argument("--minutes", type=float, default=15)
-    for command in campaign, soaking:
+    losing = commands.add_parser("losses", help="lose messages, then compare what is reported with the truth")
+    losing.add_argument("--faults", type=int, default=240)
+    losing.add_argument("--only", action="append", default=[], choices=list(LOSS_FAULTS), help="just these; repeatable")
+    for command in campaign, soaking, losing:
         command.add_argument("--seed", type=int, default=1)
         command.add_argument("--store", choices=["file", "postgres", "both"], default="both")
         command.add_argument("--logs", type=Path, help="keep the daemons' and servers' logs in this directory")
@@ -34,7 +39,7 @@ def _arguments() -> argparse.Namespace:
     return arguments
 
 
-def _summary(result: dict[str, Any]) -> str:
+def _leg_lines(result: dict[str, Any]) -> list[str]:
     rows = [["stream", *COUNTS]]
     rows += [
         [each.get("stream", "all"), *(f"{each[count]:,}" for count in COUNTS)] for each in [*result["legs"], result]
@@ -47,7 +52,14 @@ def _summary(result: dict[str, Any]) -> str:
         notes = [f"full disk by {leg['full_disk']}"] if leg["full_disk"] else []
         notes += [f"{starts} starts failed for want of NATS"] if (starts := leg["failed_starts"].total()) else []
         lines += [f"{leg['stream']}: {note}" for note in notes + leg["problems"]]
-    lines += result.get("not_flat", [])
+    return [*lines, *result.get("not_flat", [])]
+
+
+def _summary(result: dict[str, Any]) -> str:
+    if "legs" in result:
+        lines = _leg_lines(result)
+    else:
+        lines = [*result["problems"], ", ".join(f"{count:,} {name}" for name, count in result["counts"].items())]
     word = "PASSED" if result["ok"] else "FAILED"
     return "\n".join([*lines, f"{word}: seed {result['seed']}, {result['faults']} faults, {result['seconds']} s"])
 
@@ -59,6 +71,8 @@ def main() -> int:
     stores = ["file", "postgres"] if arguments.store == "both" else [arguments.store]
     if arguments.command == "soak":
         result = soak(arguments.seed, arguments.minutes, stores, arguments.logs)
+    elif arguments.command == "losses":
+        result = run_losses(arguments.seed, arguments.faults, stores, arguments.only, arguments.logs)
     else:
         settings = Settings(
             seed=arguments.seed,

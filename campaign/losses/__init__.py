@@ -1,0 +1,1 @@
+"""Streams that really lose messages, and a checker that knows which."""
