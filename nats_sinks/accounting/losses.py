@@ -44,7 +44,7 @@ class Loss:
         return replace(self, sequences=ranges.without(self.sequences, sequences))
 
     def gap_notices(self) -> list[Notice]:
-        about = {"stream": self.stream, "generation": self.generation, "exact": self.exact}
+        about = {"version": 2, "stream": self.stream, "generation": self.generation, "exact": self.exact}
         times = {"after_ns": self.after_ns, "before_ns": self.before_ns}
         pieces = in_pieces(self.sequences)
         return [Notice.of(GAP, **about, **times, count=ranges.count(piece), sequences=piece) for piece in pieces]

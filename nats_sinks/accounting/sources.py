@@ -115,6 +115,7 @@ class ForkCheck:
 
 def _about(look: Look, consumer: str, generation: str, sizes: Sizes) -> dict[str, Any]:
     return {
+        "version": 2,
         "stream": look.stream.name,
         "consumer": consumer,
         "created": look.consumer.created,
