@@ -82,7 +82,7 @@ def _run_trial(trial: Trial, number: int, names: list[str]) -> Outcome:
             findings = [("stuck", str(error)[-1500:])]
         outcome.counts.update(kind for kind, _ in findings)
         outcome.problems += [f"trial {number} ({trial.shape}), {name}: {kind}: {text}" for kind, text in findings]
-        print(f"{time.strftime('%X')} trial {number} {name}: {'FAILED' if findings else 'ok'}", file=sys.stderr)
+        print(f"{time.strftime('%X')} trial {number} {name}: {findings or 'ok'}", file=sys.stderr)
         if findings:
             return outcome
         now_lost = {message.number for message in checker.lost_of(trial.published, set(round_.stored))}
