@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from nats_sinks.accounting.look import Scope
+from nats_sinks.accounting.look import Scope, same_consumer
 from nats_sinks.records.record import Notice
 from nats_sinks.store.storage import END, Arrival
 
@@ -76,6 +76,8 @@ class Generation:
     since_ns: int = 0
     until_ns: int = END
     """Version 1 had no cuts, and told generations apart by JetStream's time."""
+    version_1_names: set[int] = field(default_factory=set)
+    """The times by which its gap notices name it."""
     successor: "Generation | None" = None
 
     @classmethod
@@ -163,11 +165,14 @@ def add_source(generations: list[Generation], source: dict[str, Any]) -> None:
 def _add_version_1(generations: list[Generation], source: dict[str, Any]) -> None:
     """Version 1 began anew with each consumer and each change of scope."""
     before = current(generations, source["stream"], source["consumer"], source["filters"])
-    if before and all(before.source[key] == source[key] for key in ("created", "complete")):
-        return  # Another worker's.
+    is_same_consumer = before and same_consumer(before.source["created"], source["created"])
+    if before and is_same_consumer and before.source["complete"] == source["complete"]:
+        before.version_1_names.add(source["stream_first_at_ns"])
+        return
     name = before.next_id if before else first_id(source["stream"], source["consumer"])
     generations.append(new := Generation.of(source | {"generation": name}))
+    new.version_1_names.add(source["stream_first_at_ns"])
     if before:
         before.successor, new.since_ns = new, before.since_ns
-        if before.source["created"] != source["created"]:
+        if not is_same_consumer:
             before.until_ns = new.since_ns = source["stream_first_at_ns"]

@@ -93,7 +93,7 @@ class History:
             generation, after_ns, before_ns = data["generation"], data["after_ns"], data["before_ns"]
         else:  # Version 1.
             of_stream = [each for each in self.generations if each.stream == data["stream"]]
-            named = [each for each in of_stream if each.first_source["stream_first_at_ns"] == data["since_ns"]]
+            named = [each for each in of_stream if data["since_ns"] in each.version_1_names]
             generation = named[-1].id if named else data["stream"]
             after_ns, before_ns = min(data["since_ns"], notice.stored_at_ns), notice.stored_at_ns
         return Loss(data["stream"], generation, ranges_of(data), data["exact"], after_ns, before_ns)

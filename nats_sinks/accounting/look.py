@@ -3,8 +3,16 @@
 import time
 from typing import NamedTuple
 
+from nats_sinks.common.times import parse_time
 from nats_sinks.jetstream.consumer import ConsumerInfo
 from nats_sinks.jetstream.streams import StreamInfo
+
+_SAME_CREATION_NS = 250 * 10**6
+
+
+def same_consumer(created: str, other: str) -> bool:
+    """Compare times of creation. After a restart, the server gives the one on its disk, which is a moment later."""
+    return bool(created and other) and abs(parse_time(created) - parse_time(other)) < _SAME_CREATION_NS
 
 
 class Scope(NamedTuple):

@@ -4,7 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
 from nats_sinks.accounting.generations import SOURCE, Cut, Generation, Message, Sizes, first_id
-from nats_sinks.accounting.look import Look
+from nats_sinks.accounting.look import Look, same_consumer
 from nats_sinks.accounting.stored import Latest
 from nats_sinks.common.times import parse_time
 from nats_sinks.errors import Denied
@@ -33,7 +33,7 @@ class ForkCheck:
         self._connection, self._look, self._stream = connection, look, look.stream
         self._generation, self._latest, self._stored_times = generation, latest, stored_times
         self._top = max(generation.mark.through, latest.message.sequence if latest.message else 0)
-        self._same_consumer = look.consumer.created == generation.source["created"]
+        self._same_consumer = same_consumer(look.consumer.created, generation.source["created"])
 
     async def fork(self) -> Fork | None:
         if self._stream.last < self._top:
@@ -166,6 +166,7 @@ def source_after_fork(look: Look, consumer: str, sizes: Sizes, old: Generation, 
 def source_if_changed(look: Look, consumer: str, sizes: Sizes, generation: Generation) -> Notice | None:
     """Name a new consumer, or new filters, on the same stream."""
     about = _about(look, consumer, generation.id, sizes)
-    if all(generation.source[key] == about[key] for key in ("consumer", "created", "complete", "filters")):
+    is_same = all(generation.source[key] == about[key] for key in ("consumer", "complete", "filters"))
+    if is_same and same_consumer(generation.source["created"], about["created"]):
         return None
     return Notice.of(SOURCE, **about)

@@ -5,6 +5,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from nats_sinks.accounting.generations import Generation, Message
+from nats_sinks.accounting.look import same_consumer
 from nats_sinks.common import ranges
 from nats_sinks.common.ranges import Range
 from nats_sinks.records.record import Notice, Record, Tombstone, is_replay
@@ -62,7 +63,7 @@ class Stored:
             and entry.log_index >= source.get("sizes", {}).get(log, 0)
             and "sizes" in source
         ]
-        if mark.created == source["created"]:
+        if same_consumer(mark.created, source["created"]):
             deliveries.append(mark.delivered)
         return Latest(max(filter(None, [mark.latest, *messages]), default=None), max(deliveries, default=0))
 

@@ -17,7 +17,7 @@ Invariants:
 from collections import deque
 
 from nats_sinks.accounting.generations import Generation, Mark, Message
-from nats_sinks.accounting.look import Look, Scope
+from nats_sinks.accounting.look import Look, Scope, same_consumer
 from nats_sinks.accounting.losses import Loss
 from nats_sinks.accounting.stored import Stored
 from nats_sinks.common import ranges
@@ -104,7 +104,7 @@ class Tail:
     def unexplained(self) -> int:
         """How many more deliveries are acknowledged than we know to be stored. Redeliveries raise it too."""
         mark = self.generation.mark
-        if mark.acknowledged is None or mark.created != self.look.consumer.created:
+        if mark.acknowledged is None or not same_consumer(mark.created, self.look.consumer.created):
             return 0
         return max(0, self.look.acknowledged - mark.acknowledged - self._committed)
 

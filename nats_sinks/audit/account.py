@@ -9,7 +9,7 @@ from typing import Any
 from nats_sinks.accounting import generations
 from nats_sinks.accounting.generations import Generation
 from nats_sinks.accounting.history import History
-from nats_sinks.accounting.look import Look, Scope
+from nats_sinks.accounting.look import Look, Scope, same_consumer
 from nats_sinks.accounting.losses import Loss, acceptance_notices
 from nats_sinks.accounting.start import find_start
 from nats_sinks.accounting.stored import Stored
@@ -172,8 +172,8 @@ def _holes_of_version_1(account: Account) -> list[Loss]:
         if not (successor and successor.is_version_1 and generation.mark.complete):
             continue
         stored = Stored(account.reader, generation)
-        same_consumer = successor.source["created"] == generation.source["created"]
-        found = stored.between(generation.first_sequence, successor.first_sequence - 1 if same_consumer else END)
+        is_same = same_consumer(successor.source["created"], generation.source["created"])
+        found = stored.between(generation.first_sequence, successor.first_sequence - 1 if is_same else END)
         known = [*found, *account.history.in_gaps(generation)]
         if found and (holes := ranges.holes(generation.first_sequence, found[-1][1], known)):
             after_ns = max(stored.times(holes[0][0] - 1), default=generation.mark.at_ns)
