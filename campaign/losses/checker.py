@@ -33,6 +33,8 @@ def covers(report: Report, message: Published) -> bool:
         return False
     if report["beyond"] is not None:
         return bool(message.sequence > report["beyond"])
+    if report.get("range_count", 0) > len(report["sequences"]) and message.sequence > report["sequences"][-1][1]:
+        return True  # `coverage` lists only the first ranges. The notices have all, and are checked too.
     return any(first <= message.sequence <= last for first, last in report["sequences"])
 
 
