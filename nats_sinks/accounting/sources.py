@@ -5,15 +5,15 @@ from typing import Any, NamedTuple
 
 from nats_sinks.accounting.generations import SOURCE, Cut, Generation, Message, Sizes, first_id
 from nats_sinks.accounting.look import Look, same_consumer
-from nats_sinks.accounting.stored import Latest
+from nats_sinks.accounting.stored import Latest, Stored
 from nats_sinks.common.times import parse_time
 from nats_sinks.errors import Denied
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.streams import next_message
 from nats_sinks.records.record import Notice
 
-StoredTimes = Callable[[int], Awaitable[set[int]]]
-"""Gives the JetStream times of the generation's records that have a sequence."""
+OnStore = Callable[[Callable[[], Any]], Awaitable[Any]]
+"""Makes a call where the store may be used: in the daemon, on its thread."""
 
 
 class Fork(NamedTuple):
@@ -28,10 +28,16 @@ class Fork(NamedTuple):
 
 class ForkCheck:
     def __init__(
-        self, connection: Connection, look: Look, generation: Generation, latest: Latest, stored_times: StoredTimes
+        self,
+        connection: Connection,
+        look: Look,
+        generation: Generation,
+        latest: Latest,
+        stored: Stored,
+        on_store: OnStore,
     ) -> None:
         self._connection, self._look, self._stream = connection, look, look.stream
-        self._generation, self._latest, self._stored_times = generation, latest, stored_times
+        self._generation, self._latest, self._stored, self._on_store = generation, latest, stored, on_store
         self._top = max(generation.mark.through, latest.message.sequence if latest.message else 0)
         self._same_consumer = same_consumer(look.consumer.created, generation.source["created"])
 
@@ -50,15 +56,15 @@ class ForkCheck:
         return None
 
     @property
-    def _went_back(self) -> int:
-        return max(0, self._latest.delivered - self._look.consumer.delivered)
+    def _went_back(self) -> bool:
+        return self._look.consumer.delivered < self._latest.delivered
 
     @property
     def _made_after_consumer(self) -> bool:
         return (self._stream.created_ns or 0) > parse_time(self._generation.source["created"])
 
     async def _is_stored(self, message: Message) -> bool:
-        return message.at_ns in await self._stored_times(message.sequence)
+        return message.at_ns in await self._on_store(lambda: self._stored.times(message.sequence))
 
     async def _first_is_stored(self) -> bool:
         return await self._is_stored(Message(self._stream.first, self._stream.first_at_ns or 0))
@@ -96,8 +102,8 @@ class ForkCheck:
         if not self._went_back:
             position = min(position, stream.first - 1)
         elif position < stream.first:  # It has jumped over what the stream dropped since.
-            exact = self._look.scope.complete
-            position = min(position, self._top - self._went_back if exact else self._generation.first_sequence - 1)
+            known = await self._on_store(lambda: self._stored.position_after(self._look.consumer.delivered))
+            position = min(position, max(known, self._generation.first_sequence - 1))
         return Fork(max(0, position), top, why)
 
     async def _last_shared(self, top: int) -> int:

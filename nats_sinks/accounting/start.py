@@ -1,21 +1,17 @@
 """Brings the logs and a look at the server together: which generation goes on, and from where."""
 
-from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from nats_sinks.accounting import sources
 from nats_sinks.accounting.generations import Generation, Message
 from nats_sinks.accounting.history import History
 from nats_sinks.accounting.look import Look
-from nats_sinks.accounting.sources import ForkCheck
+from nats_sinks.accounting.sources import ForkCheck, OnStore
 from nats_sinks.accounting.stored import Stored
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.records.record import Notice
 from nats_sinks.store.reader import Reader
 from nats_sinks.store.storage import END
-
-OnStore = Callable[[Callable[[], Any]], Awaitable[Any]]
-"""Makes a call where the store may be used: in the daemon, on its thread."""
 
 
 class Start(NamedTuple):
@@ -40,12 +36,7 @@ async def find_start(connection: Connection, look: Look, reader: Reader, history
         return Start(Generation.of(notice.data), None, notice)
     stored = Stored(reader, old)
     latest = await on_store(stored.latest)
-
-    async def stored_times(sequence: int) -> set[int]:
-        times: set[int] = await on_store(lambda: stored.times(sequence))
-        return times
-
-    if fork := await ForkCheck(connection, look, old, latest, stored_times).fork():
+    if fork := await ForkCheck(connection, look, old, latest, stored, on_store).fork():
         end = await on_store(lambda: _whole_through(stored, old))
         notice = sources.source_after_fork(look, consumer, sizes, old, fork, end)
         return Start(Generation.of(notice.data), None, notice)

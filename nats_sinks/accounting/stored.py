@@ -53,7 +53,8 @@ class Stored:
     def latest(self) -> Latest:
         """Return the highest message, or one nearly so: it reads the watermark and the end of each log."""
         mark, source = self._generation.mark, self._generation.source
-        recent = [each for log in self._reader.sizes for each in self._last_messages(log)]
+        spans = (Span(log, mark.sizes.get(log, 0), size) for log, size in self._reader.sizes.items())
+        recent = [(span.log, each) for span in spans for each in self._last_messages(span)]
         messages = [Message(entry.stream_sequence, entry.jetstream_at_ns) for _, entry in recent]
         deliveries = [
             entry.consumer_sequence
@@ -67,14 +68,27 @@ class Stored:
             deliveries.append(mark.delivered)
         return Latest(max(filter(None, [mark.latest, *messages]), default=None), max(deliveries, default=0))
 
-    def _last_messages(self, log: str) -> list[tuple[str, Record | Tombstone]]:
-        reader, generation = self._reader, self._generation
-        since_mark = Span(log, generation.mark.sizes.get(log, 0), reader.sizes[log])
-        for span in islice(windows_backwards(since_mark), _LAST_WINDOWS):
+    def position_after(self, deliveries: int) -> int:
+        """Return the highest sequence that the present consumer had brought us after that many deliveries."""
+        highest, starts = 0, self._generation.source.get("sizes", {})
+        for log, size in self._reader.sizes.items():
+            low, high = starts.get(log, 0), size
+            while low < high:
+                middle = (low + high + 1) // 2
+                found = self._last_messages(Span(log, low, middle))
+                records = [each for each in found if isinstance(each, Record) and each.consumer_sequence]
+                early = [each.stream_sequence for each in records if each.consumer_sequence <= deliveries]
+                highest = max([highest, *early])
+                low, high = (middle, high) if len(early) == len(records) else (low, middle - 1)
+        return highest
+
+    def _last_messages(self, within: Span) -> list[Record | Tombstone]:
+        reader, generation, log = self._reader, self._generation, within.log
+        for span in islice(windows_backwards(within), _LAST_WINDOWS):
             entries = (entry for lines in reader.read(span) for _, entry in reader.decode(log, lines))
             messages = [each for each in entries if not isinstance(each, Notice) and not is_replay(each)]
             ours = [
-                (log, each)
+                each
                 for each in messages
                 if each.stream == generation.stream
                 and generation.has(Arrival(log, each.log_index, each.stream_sequence, each.jetstream_at_ns))
