@@ -143,13 +143,12 @@ def replay_(store: Store, choice: Choice, dry_run: bool, as_json: bool) -> None:
 
     result = replay(store.config, store, choice, dry_run=dry_run)
     if as_json:
-        print_json(result | {"problems": [line for line in result["problems"] if not line.startswith(VERIFY_ADVICE)]})
+        print_json(result)
     else:
         _print_replay(result)
     if result["problems"]:
-        raise IntegrityError(
-            "\n".join(["Records that are unverified or unreadable were left out.", *result["problems"]])
-        )
+        lines = ["Records that are unverified or unreadable were left out.", *result["problems"], f"{VERIFY_ADVICE}."]
+        raise IntegrityError("\n".join(lines))
 
 
 def _print_replay(result: dict[str, Any]) -> None:

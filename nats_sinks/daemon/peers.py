@@ -1,7 +1,8 @@
 """Tells whether another worker may still hold a message that has left the stream. No I/O.
 
 The server forgets a delivery when it drops the message, so workers ask each other through their logs. A `worker`
-notice says: I hold nothing up to `through`. One that `asks` wants the same from the others.
+notice says: I hold nothing up to `through`. The others then say the same as soon as they can. Nobody says more
+than was asked, since a message that the stream still holds may yet be healed.
 """
 
 import time
@@ -22,9 +23,9 @@ class Peers:
         self._asked: deque[tuple[float, int]] = deque()
         self._waited_through = 0
 
-    def _notice(self, through: int, *, asks: bool = False, stopped: bool = False) -> Notice:
+    def _notice(self, through: int, *, stopped: bool = False) -> Notice:
         self._said_through = through
-        return Notice.of(WORKER, generation=self._generation, through=through, asks=asks, stopped=stopped)
+        return Notice.of(WORKER, generation=self._generation, through=through, stopped=stopped)
 
     def greeting(self) -> Notice:
         return self._notice(0)
@@ -32,20 +33,22 @@ class Peers:
     def farewell(self) -> Notice:
         return self._notice(0, stopped=True)
 
-    def question(self, needed: int, own_through: int) -> Notice | None:
+    def question(self, needed: int) -> Notice | None:
         """Ask the others about the sequences up to `needed`, unless we have."""
         if needed <= (self._asked[-1][1] if self._asked else self._waited_through):
             return None
-        self._asked.append((time.monotonic(), own_through))
-        return self._notice(own_through, asks=True)
+        self._asked.append((time.monotonic(), needed))
+        return self._notice(max(needed, self._said_through))
+
+    def _wanted(self) -> int:
+        ours = (each.data for each in self._history.workers.values() if each.data["generation"] == self._generation)
+        return max((data["through"] for data in ours if not data["stopped"]), default=0)
 
     def is_asked(self, own_through: int) -> bool:
-        ours = (each.data for each in self._history.workers.values() if each.data["generation"] == self._generation)
-        wanted = max((data["through"] for data in ours if data["asks"]), default=-1)
-        return self._said_through < min(wanted, own_through)
+        return self._said_through < min(self._wanted(), own_through)
 
     def answer(self, own_through: int) -> Notice:
-        return self._notice(own_through)
+        return self._notice(min(self._wanted(), own_through))
 
     def start_waiting_anew(self) -> None:
         """After an outage, which has kept the others from committing too."""

@@ -3,6 +3,7 @@
 import asyncio
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from nats_sinks.admission.admit import Admission
@@ -12,7 +13,7 @@ from nats_sinks.audit.quarantine import Choice, quarantined
 from nats_sinks.audit.search import Search
 from nats_sinks.config.model import Config
 from nats_sinks.daemon.artifacts import Fetcher
-from nats_sinks.errors import CustodyError
+from nats_sinks.errors import CustodyError, IntegrityError
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.records.record import Record, Ref
 from nats_sinks.store.contract import Outcome
@@ -51,12 +52,13 @@ def replay(config: Config, store: Store, choice: Choice, *, dry_run: bool, limit
             counts[str(outcome.status)] += 1
             if outcome.status == "quarantined":
                 remaining[outcome.reason, None if outcome.reason == "collision" else outcome.detail] += 1
-    problems = []
-    try:
+    with suppress(IntegrityError):  # It has the same problems.
         search.reader.finish()
+    problems = [f"{problem}." for problem in search.reader.problems]
+    try:
         search.require_complete()
     except CustodyError as error:
-        problems = str(error).split("\n")
+        problems.append(str(error))
     return {
         "dry_run": dry_run,
         "considered": counts.total(),

@@ -126,7 +126,7 @@ class Settlement:
         exact, possible = self.tail.lost(self._absent(through), await self._removed())
         if not (gone := ranges.merge(exact + possible)):
             return through
-        if question := self._peers.question(gone[-1][1], through):
+        if question := self._peers.question(gone[-1][1]):
             await self._books.enter(question)
         clear = self._peers.clear_through()
         await self._look_up(through)  # Again, since they committed before they answered.
