@@ -49,7 +49,9 @@ class ForkCheck:
             if (same := await self._still_has(known)) is not None:
                 return None if same else await self._where(f"its #{known.sequence} is another message now")
         # It no longer holds a message that we know, or we may not read it.
-        if self._same_consumer and self._went_back and self._stream.keeps_acknowledged:
+        # A crash sets a consumer back too. A work queue with no limit would still have any new messages.
+        may_have_dropped = self._stream.keeps_acknowledged or self._stream.has_limits
+        if self._same_consumer and self._went_back and may_have_dropped:
             return await self._where("its consumer went back, and no message shows that the stream did not")
         if not self._same_consumer and self._top and self._made_after_consumer and not await self._first_is_stored():
             return await self._where("it was made after the last consumer, and has no message that we know")

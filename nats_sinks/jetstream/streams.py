@@ -53,6 +53,10 @@ class StreamInfo(NamedTuple):
     def keeps_acknowledged(self) -> bool:
         return bool(self.config.get("retention") == "limits")
 
+    @property
+    def has_limits(self) -> bool:
+        return any(map(self.limit, ("max_msgs", "max_bytes", "max_age", "max_msgs_per_subject")))
+
     def limit(self, name: str) -> int | None:
         value: int = self.config.get(name) or -1
         return value if value > 0 else None
