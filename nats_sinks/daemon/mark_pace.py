@@ -26,6 +26,8 @@ class MarkPace:
         self._saved_up = min(_MOST_SAVED_UP, self._saved_up + (now - self._asked_at) / _USUAL_SECONDS)
         is_quiet, self._passed_before, self._asked_at = tail.passed == self._passed_before, tail.passed, now
         waited = now - self._entered_at
+        if tail.scope != tail.generation.mark.scope:  # Until a watermark has the new scope, no loss is exact.
+            return True
         if tail.passed == tail.floor:
             return is_last and waited >= _USUAL_SECONDS  # It says until when nothing was published.
         if is_last or waited >= _USUAL_SECONDS or tail.passed - tail.floor >= _MOST_SEQUENCES:
