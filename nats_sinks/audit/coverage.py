@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from typing import Any
 
 from nats_sinks.accounting.generations import Generation
@@ -92,7 +93,9 @@ def coverage(
     with account.reader as reader:
         # A watermark speaks for one consumer only.
         spans = spans_of(reader, since, until) if is_period and len(lines) == 1 else None
-        for log, _, entry in Search(reader, keys, progress).interleaved(spans):
+        search = Search(reader, keys, progress)
+        replays = () if spans is None else search.replays_outside(spans)
+        for log, _, entry in chain(search.interleaved(spans), replays):
             if not is_period or since <= entry.jetstream_at_ns < until:
                 tally.add(log, entry)
                 if also:

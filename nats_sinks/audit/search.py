@@ -118,6 +118,13 @@ class Search:
         for _, rows in heapq.merge(*map(parts, self._everything() if spans is None else spans), key=itemgetter(0)):
             yield from rows
 
+    def replays_outside(self, spans: list[Span]) -> Iterator[Row]:
+        """Yield the replays that `interleaved` leaves out. Each can be stored long after its message."""
+        for ref, record in self.reader.find("replay_of", ANY_REPLAY):
+            is_inside = any(span.log == ref.log and span.start <= ref.index < span.stop for span in spans)
+            if not is_inside and ref not in self.superseded:
+                yield ref.log, self.reader.line(ref), record
+
     def _everything(self) -> list[Span]:
         return [Span(log, 0, size) for log, size in self.reader.sizes.items()]
 
