@@ -59,6 +59,8 @@ class Account:
     unchecked: list[str] = field(default_factory=list)
     """Why the answer is partial, though a whole one was asked for."""
     is_whole: bool = False
+    fork_is_unrecorded: bool = False
+    """The stream was recreated or restored, and no daemon has entered that."""
 
 
 def take_account(store: Store, *, offline: bool = False, until_ns: int = END) -> Account:
@@ -96,6 +98,11 @@ def accept_losses(store: Store, authority: str, reason: str, *, offline: bool, d
         raise CustodyError(f"Nothing was accepted. {account.unchecked[0]}")
     losses = [loss for loss in account.losses if not loss.accepted]
     if losses and not dry_run:
+        if account.fork_is_unrecorded:  # The acceptance would also cover whatever replaces the stream next.
+            raise CustodyError(
+                f"Nothing was accepted. {store.config.nats.stream} was deleted, recreated or restored, and the logs "
+                "do not say so yet. Run the daemon on the new stream (`nats-sink run CONFIG --drain`), then try again."
+            )
         gaps = [notice for loss in account.unrecorded for notice in loss.gap_notices()]
         with store.log.maintenance():
             store.log.add_notices([*gaps, *acceptance_notices(losses, authority, reason)])
@@ -146,6 +153,9 @@ async def _ask_server(store: Store, account: Account) -> None:
             break
         await asyncio.sleep(_POLL_SECONDS)
     account.is_whole = not account.unchecked
+    if start.is_fork:
+        recorded = {notice.data.get("generation") for _, notice in account.reader.notices(generations.SOURCE)}
+        account.fork_is_unrecorded = start.generation.id not in recorded
 
 
 def _beyond(account: Account, tail: Tail) -> Beyond:
