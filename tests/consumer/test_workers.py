@@ -73,7 +73,7 @@ def test_records_are_the_same_without_workers(site):
     def stored(helper):
         site.configure(delivery={"helper_process": helper})
         site.drain()
-        varying = dict.fromkeys(("salt", "received_at_ns", "stored_at_ns", "original", "detail"))
+        varying = dict.fromkeys(("log_index", "salt", "received_at_ns", "stored_at_ns", "original", "detail"))
         records = [record | varying for record in site.records()]
         site.api("CONSUMER.DELETE.EVENTS.custody")
         for directory in site.store, site.state:

@@ -21,9 +21,9 @@ CLASSES = (
 )
 
 
-def check(site, *arguments, exact=True, **expected):
+def check(site, *arguments, exact=True, fails=False, **expected):
     """Classes that are not named must be empty."""
-    result = site.json("coverage", *arguments, code=1 if expected.get("missing") else 0)
+    result = site.json("coverage", *arguments, code=1 if fails or expected.get("missing") else 0)
     assert {name: result[name] for name in CLASSES if result[name]} == expected
     assert result["missing_is_exact"] is exact
     return result
@@ -96,9 +96,9 @@ def test_what_left_under_a_narrower_filter_is_unknown(site):
     site.configure(nats={"subject": "events.test"})
     site.drain(numbered(2))
     site.publish(other(3) + numbered(1))
-    check(site, exact=False, stored=2, pending=1, filtered_out=3)
+    check(site, stored=2, pending=1, filtered_out=3)
     purge(site)
-    check(site, exact=False, stored=2, unknown=4)
+    assert check(site, exact=False, fails=True, stored=2, unknown=4)["possibly_missing"] == 4
 
 
 def test_a_subject_added_to_the_stream_later_is_not_taken_for_a_loss(site):
@@ -117,7 +117,7 @@ def test_a_subject_added_to_the_stream_later_is_not_taken_for_a_loss(site):
     site.drain()
     site.publish(numbered(5))
     purge(site)
-    check(site, stored=3, missing=6, unknown=3)
+    check(site, exact=False, stored=3, missing=6, unknown=3)
 
 
 def test_a_running_daemon_notices_that_its_filter_no_longer_covers_the_stream(site):
@@ -138,14 +138,14 @@ def test_what_another_client_took_from_our_consumer_is_passed_over(site):
     site.publish(numbered(3))
     site.api("CONSUMER.DELETE.EVENTS.custody")
     add_consumer(site, deliver_policy="new")
-    assert "Delete the consumer" in check(site, stored=2, passed_over=3)["notes"][0]
+    assert "Run the daemon" in check(site, fails=True, stored=2, passed_over=3)["notes"][0]
 
 
 def test_the_sequences_of_a_recreated_stream_count_anew(site):
     site.drain(numbered(5))
     recreate_stream(site)
     site.publish(numbered(8))
-    check(site, exact=False, stored=5, pending=8)
+    check(site, exact=False, fails=True, stored=5, pending=8)
     site.api("STREAM.MSG.DELETE.EVENTS", {"seq": 8})
     site.drain()
     assert check(site, exact=False, stored=12, missing=1)["streams"][0]["lives"] == 2
@@ -155,9 +155,9 @@ def test_a_recreated_stream_that_begins_where_the_old_one_ended_makes_the_figure
     site.drain(numbered(5))
     recreate_stream(site, max_msgs=3)
     site.publish(numbered(8))
-    assert "may have been recreated" in check(site, exact=False, stored=5, pending=3)["notes"][0]
+    assert check(site, exact=False, fails=True, stored=5, pending=3, unknown=5)["streams"][0]["maybe_recreated"]
     site.drain()
-    assert "may have been recreated" in check(site, exact=False, stored=8)["notes"][0]
+    assert check(site, exact=False, fails=True, stored=8, unknown=5)["possibly_missing"] == 5
 
 
 def test_a_new_consumer_on_the_old_stream_leaves_the_figure_exact(site):
@@ -183,7 +183,7 @@ def test_a_restored_stream_counts_anew_from_where_its_backup_ended(site):
     site.drain(numbered(5))
     copy(backup, data)
     site.publish(numbered(3))
-    check(site, exact=False, stored=10, pending=3)
+    check(site, exact=False, fails=True, stored=10, pending=3)
     site.drain()
     site.publish(numbered(1))
     purge(site)
@@ -193,7 +193,7 @@ def test_a_restored_stream_counts_anew_from_where_its_backup_ended(site):
 def test_a_deleted_stream_makes_the_figure_a_bound(site):
     site.drain(numbered(2))
     site.api("STREAM.DELETE.EVENTS")
-    assert "no longer exists" in check(site, exact=False, stored=2)["notes"][0]
+    assert "does not exist" in check(site, exact=False, fails=True, stored=2)["notes"][0]
 
 
 def test_without_the_server_missing_is_what_the_daemon_noticed_and_a_bound(site):
@@ -204,7 +204,7 @@ def test_without_the_server_missing_is_what_the_daemon_noticed_and_a_bound(site)
     check(site, "--offline", exact=False, stored=11, missing=5)
     site.server.stop()
     said = site.cli("coverage", code=1).stdout
-    assert "could not be asked" in said and "lower bound" in said and "at least 5 messages" in said
+    assert "could not be asked" in said and "more may be missing" in said and "MISSING: 5 messages" in said
 
 
 def test_the_logs_of_several_workers_add_up(postgres_site):

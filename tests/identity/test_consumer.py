@@ -16,7 +16,7 @@ def assert_stops(site):
 
 
 def sequences(site):
-    return [each["stream_sequence"] for each in ask(site, "query-lineage", "--subject", "events.>")["records"]]
+    return sorted(each["stream_sequence"] for each in ask(site, "query-lineage", "--subject", "events.>")["records"])
 
 
 @WITHOUT_ORACLE
@@ -32,7 +32,7 @@ def test_an_empty_store_stops_the_daemon_until_it_is_accepted(any_site):
         assert not site.exists()
         run(site, "recover", "--accept")
         drain(site)
-        assert sequences(site) == [4]
+        assert sequences(site) == [1, 2, 3, 4], "what the stream still holds is healed"
         assert len(ask(site, "verify")["discontinuities"]) == 1
     assert ask(site, "verify")["records"] == 3
 
@@ -53,7 +53,7 @@ def test_another_store_stops_the_daemon_each_time_that_they_change_places(site):
             assert_stops(site)
             run(site, "recover", "--accept")
             drain(site, tracked(1, sequence))
-    assert sequences(site) == [1, 3, 5]
+    assert sequences(site) == [1, 2, 3, 4, 5]
 
 
 def test_a_consumer_that_cannot_be_changed_is_accepted_once(site):
@@ -63,7 +63,7 @@ def test_a_consumer_that_cannot_be_changed_is_accepted_once(site):
         run(site, "recover", "--accept")
         drain(site, tracked(1, 2))
         drain(site, tracked(1, 3))
-        assert sequences(site) == [2, 3]
+        assert sequences(site) == [1, 2, 3]
 
 
 def test_accepting_needs_the_server_and_says_so(site):

@@ -5,12 +5,19 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from nats_sinks.accounting.generations import Generation
+from nats_sinks.accounting.stored import Stored
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.store.plugins import open_store
 from tests.audit.offline import tracked
 from tests.evidence.helpers import admitted, ask, write
 from tests.identity.helpers import drain, logs
 from tests.support.site import wait_for
+
+ONLY_GENERATION = Generation.of(
+    {"stream": "EVENTS", "consumer": "custody", "created": "", "generation": "EVENTS/custody/1"}
+    | {"first_sequence": 1, "stream_first": 1, "stream_first_at_ns": 0, "complete": True, "filters": []}
+)
 
 
 def unsign_last_batch(site):
@@ -36,8 +43,9 @@ def test_a_row_that_no_commit_covers_is_not_stored(sql_site, sequence):
     unsign_last_batch(site)
     with open_store(site.config) as store:
         store.start()
-        assert store.log.sequences("EVENTS", 1, 9, 0) == [(1, 1)]
-        assert store.log.latest("EVENTS")[1] == 1
+        stored = Stored(store.log.reader(), ONLY_GENERATION)
+        assert stored.between(1, 9) == [(1, 1)]
+        assert stored.latest().message.sequence == 1
         with pytest.raises(StoreUnavailable, match="no commit signs") as refusal:
             store.write_batch(admitted(site.config, tracked(1, 2), sequence))
         follow_advice(site, str(refusal.value))

@@ -65,7 +65,7 @@ def test_messages_that_left_the_stream_unread_are_counted(site, address):
     site.publish(numbered(5))
     site.api("STREAM.PURGE.EVENTS")
     site.start()
-    assert scrape(address)["gap_messages_total:true"] == 5
+    assert wait_for(lambda: scrape(address)["gap_messages_total:true"]) == 5
 
 
 def test_a_sink_that_invents_reasons_cannot_add_series_without_end():

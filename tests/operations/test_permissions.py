@@ -96,7 +96,7 @@ def test_the_daemon_a_gateway_and_an_auditor_can_each_do_their_whole_job(site):
 
 
 NOBODY_PUBLISHES = [
-    *(f"$JS.API.STREAM.{verb}.MISSION" for verb in ("DELETE", "PURGE", "UPDATE", "MSG.DELETE", "MSG.GET")),
+    *(f"$JS.API.STREAM.{verb}.MISSION" for verb in ("DELETE", "PURGE", "UPDATE", "MSG.DELETE")),
     "$JS.API.STREAM.PURGE.CUSTODY_CHECKPOINTS",
     "$JS.API.STREAM.CREATE.OTHER",
     "$JS.API.CONSUMER.DELETE.MISSION.custody",
@@ -104,6 +104,7 @@ NOBODY_PUBLISHES = [
     "$JS.ACK.MISSION.other.1.1.1.1.0",
 ]
 DAEMON_PUBLISHES = [
+    "$JS.API.STREAM.MSG.GET.MISSION",
     "$JS.API.CONSUMER.MSG.NEXT.MISSION.custody",
     "$JS.ACK.MISSION.custody.1.1.1.1.0",
     "custody.rejects",

@@ -44,7 +44,7 @@ def test_batches_keep_the_order_of_arrival_and_their_limits_and_give_their_room_
     assert [stored(table), stored(table)] == [[1, 2], [3]]
     assert not table.has_room(dlq_is_down=False), "few messages, but too many bytes"
     assert [stored(table), stored(table)] == [[4], [5]]
-    assert table.has_room(dlq_is_down=False) and table.sequences() == []
+    assert table.has_room(dlq_is_down=False) and table.unsettled() == []
 
 
 def test_a_message_is_listed_in_every_state():
@@ -55,7 +55,7 @@ def test_a_message_is_listed_in_every_state():
     table.hold_manifest(delivery(4))
     table.receive([delivery(5)])
     table.admitted(table.receive([delivery(6)]), encoded(delivery(6)))
-    assert sorted(table.sequences()) == [1, 2, 3, 4, 5, 6]
+    assert sorted(table.unsettled()) == [1, 2, 3, 4, 5, 6]
     assert sorted(table.replies(received_before_ns=6)) == [b"reply%d" % n for n in range(1, 6)]
 
 
@@ -63,7 +63,7 @@ def test_outages_fill_only_their_own_shares_and_stop_no_pull():
     table = InFlight(DeliveryConfig())
     for sequence in range(20):
         table.hold_reject(reject(sequence // 2, LARGE), dlq_is_down=True)
-    assert table.sequences() == list(range(8))
+    assert table.unsettled() == list(range(8))
     assert len([n for n in range(100, 200) if table.hold_manifest(delivery(n, LARGE))]) == 32
     assert table.has_room(dlq_is_down=True)
     assert not table.has_room(dlq_is_down=False), "a DLQ that is only slow slows the pulls"
