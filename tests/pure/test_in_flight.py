@@ -55,7 +55,8 @@ def test_a_message_is_listed_in_every_state():
     table.hold_manifest(delivery(4))
     table.receive([delivery(5)])
     table.admitted(table.receive([delivery(6)]), encoded(delivery(6)))
-    assert sorted(table.unsettled()) == [1, 2, 3, 4, 5, 6]
+    assert len(table) == 6
+    assert sorted(table.unsettled()) == [2, 3, 4, 5, 6], "a reject is committed already"
     assert sorted(table.replies(received_before_ns=6)) == [b"reply%d" % n for n in range(1, 6)]
 
 
@@ -63,7 +64,7 @@ def test_outages_fill_only_their_own_shares_and_stop_no_pull():
     table = InFlight(DeliveryConfig())
     for sequence in range(20):
         table.hold_reject(reject(sequence // 2, LARGE), dlq_is_down=True)
-    assert table.unsettled() == list(range(8))
+    assert table.replies() == [b"reply%d" % n for n in range(8)]
     assert len([n for n in range(100, 200) if table.hold_manifest(delivery(n, LARGE))]) == 32
     assert table.has_room(dlq_is_down=True)
     assert not table.has_room(dlq_is_down=False), "a DLQ that is only slow slows the pulls"
