@@ -83,8 +83,7 @@ def overrun_without_consumer(trial: Trial) -> None:
 def store_restored(trial: Trial) -> None:
     with trial.down(killed=_either(trial)):
         trial.back_up_store()
-    trial.publish(_some(trial))
-    trial.catch_up()
+    trial.wait_until_stored(trial.publish(_some(trial)))
     with trial.down():
         trial.restore_store()
         trial.publish(trial.random.choice([0, CAPACITY - 20]))
@@ -96,8 +95,7 @@ def store_restored(trial: Trial) -> None:
 def server_restored(trial: Trial) -> None:
     with trial.down():
         trial.back_up_server()
-    trial.publish(_some(trial))
-    trial.catch_up()
+    trial.wait_until_stored(trial.publish(_some(trial)))
     with trial.down(killed=_either(trial)):
         trial.publish(trial.random.choice([0, 30]))
         trial.restore_server()
@@ -106,8 +104,7 @@ def server_restored(trial: Trial) -> None:
 
 def server_restored_while_running(trial: Trial) -> None:
     trial.back_up_server()
-    trial.publish(_some(trial))
-    trial.catch_up()
+    trial.wait_until_stored(trial.publish(_some(trial)))
     with trial.frozen():
         trial.restore_server()
         trial.publish(trial.random.choice([0, _some(trial), _too_many(trial)]))
@@ -116,8 +113,7 @@ def server_restored_while_running(trial: Trial) -> None:
 def stream_loses_its_end(trial: Trial) -> None:
     with trial.down():
         trial.back_up_server()
-    trial.publish(_some(trial))
-    trial.catch_up()
+    trial.wait_until_stored(trial.publish(_some(trial)))
     with trial.down():
         trial.restore_server(keep_consumer=True)
         trial.publish(trial.random.choice([3, CAPACITY - 50]))

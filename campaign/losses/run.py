@@ -36,6 +36,7 @@ class Outcome:
     counts: Counter[str] = field(default_factory=Counter)
     faults: Counter[str] = field(default_factory=Counter)
     problems: list[str] = field(default_factory=list)
+    notices: list[dict[str, Any]] = field(default_factory=list)
 
 
 def run(seed: int, count: int, stores: list[str], only: list[str], logs: Path | None) -> dict[str, Any]:
@@ -53,6 +54,7 @@ def run(seed: int, count: int, stores: list[str], only: list[str], logs: Path | 
             with ExitStack() as own:
                 outcome = _run_trial(Trial(own, place, shape, Random(f"{seed} {number}"), database), number, part)
             if logs and outcome.problems:
+                (place / "notices.json").write_text(json.dumps(outcome.notices))
                 shutil.copytree(place, logs / place.name, dirs_exist_ok=True)
             return outcome
 
@@ -84,6 +86,7 @@ def _run_trial(trial: Trial, number: int, names: list[str]) -> Outcome:
         outcome.problems += [f"trial {number} ({trial.shape}), {name}: {kind}: {text}" for kind, text in findings]
         print(f"{time.strftime('%X')} trial {number} {name}: {findings or 'ok'}", file=sys.stderr)
         if findings:
+            outcome.notices = trial.read_store()[1]
             return outcome
         now_lost = {message.number for message in checker.lost_of(trial.published, set(round_.stored))}
         outcome.faults[name] += 1
@@ -100,6 +103,10 @@ def _run_trial(trial: Trial, number: int, names: list[str]) -> Outcome:
     return outcome
 
 
+def _generations(notices: list[dict[str, Any]]) -> set[str]:
+    return {each["data"]["generation"] for each in notices if each["kind"] == "source"}
+
+
 def _play(trial: Trial, fault: faults.Fault, lost: set[int], notices_before: list[dict[str, Any]]) -> checker.Round:
     fault(trial)
     trial.catch_up()
@@ -109,6 +116,8 @@ def _play(trial: Trial, fault: faults.Fault, lost: set[int], notices_before: lis
         return not checker.uncovered(checker.lost_of(trial.published, set(stored)), checker.reports_in(notices))
 
     until(is_recorded, _RECORDING_SECONDS, 0.5)
+    if fault in faults.RESTORES:  # `accept-loss` needs the daemons to have entered it.
+        until(lambda: _generations(trial.read_store()[1]) > _generations(notices_before), _RECORDING_SECONDS, 0.2)
     done = trial.site.cli("coverage", "--format", "json", code=None)
     assert done.stdout, done.stderr
     assert all(daemon.poll() is None for daemon in trial.daemons), [daemon.log[-500:] for daemon in trial.daemons]

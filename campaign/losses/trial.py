@@ -64,8 +64,7 @@ class Trial:
     def publish_gently(self, count: int) -> None:
         """Let the consumer catch up, and the daemon see that, before the stream can drop any of these."""
         for start in range(0, count, CAPACITY // 4):
-            self.publish(min(CAPACITY // 4, count - start))
-            self.catch_up()
+            self.wait_until_stored(self.publish(min(CAPACITY // 4, count - start)))
             time.sleep(0.6 if self.shape.is_narrow else 0)
 
     def _state(self) -> Any:
@@ -73,6 +72,12 @@ class Trial:
 
     def catch_up(self) -> None:
         self.site.wait_until_acked(_PATIENCE_SECONDS)
+
+    def wait_until_stored(self, messages: list[Published]) -> None:
+        """The consumer's word is not enough: one that is ahead of its stream leaves messages to be healed."""
+        self.catch_up()
+        numbers = {each.number for each in messages if each.is_ours}
+        assert until(lambda: numbers <= set(self.read_store()[0]), _PATIENCE_SECONDS, 0.1), "messages are not stored"
 
     # The daemons
 

@@ -11,6 +11,7 @@ from nats_sinks.errors import Denied
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.streams import next_message
 from nats_sinks.records.record import Notice
+from nats_sinks.store.storage import END
 
 OnStore = Callable[[Callable[[], Any]], Awaitable[Any]]
 """Makes a call where the store may be used: in the daemon, on its thread."""
@@ -24,6 +25,8 @@ class Fork(NamedTuple):
     unsure_through: int
     """They may be up to here. 0 if `shared_through` is certain."""
     why: str
+    surely_shared_through: int = END
+    """Lower than `shared_through`, if even that is an estimate."""
 
 
 class ForkCheck:
@@ -105,7 +108,11 @@ class ForkCheck:
             position = min(position, stream.first - 1)
         elif position < stream.first:  # It has jumped over what the stream dropped since.
             known = await self._on_store(lambda: self._stored.position_after(self._look.consumer.delivered))
-            position = min(position, max(known, self._generation.first_sequence - 1))
+            known = min(position, max(known, self._generation.first_sequence - 1))
+            # A consumer that outlived its stream passed on without deliveries, so its count says less.
+            first = self._generation.first_source
+            outlived = min(position, first.get("consumer_through", 0), top)
+            return Fork(max(known, outlived), top, why, surely_shared_through=known)
         return Fork(max(0, position), top, why)
 
     async def _last_shared(self, top: int) -> int:
@@ -157,7 +164,12 @@ def source_after_fork(look: Look, consumer: str, sizes: Sizes, old: Generation, 
     """`end` is the last message up to which the old generation is known to be whole."""
     cuts = [*(cut for cut in old.cuts if cut.above < fork.shared_through), Cut(fork.shared_through, sizes)]
     start = _start(look) | {"stream_first_at_ns": min(end.at_ns, look.stream.first_at_ns or look.at_ns)}
-    ended = {"beyond": end.sequence, "after_ns": end.at_ns, "before_ns": look.at_ns}
+    beyond = (
+        min(end.sequence, fork.surely_shared_through)
+        if fork.surely_shared_through < fork.shared_through
+        else end.sequence
+    )
+    ended = {"beyond": beyond, "after_ns": end.at_ns, "before_ns": look.at_ns}
     return Notice.of(
         SOURCE,
         **_about(look, consumer, old.next_id, sizes),

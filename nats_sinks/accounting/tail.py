@@ -140,14 +140,15 @@ class Tail:
         return self.floor < self.unwatched_through and self.unexplained > 0
 
     @property
-    def consumer_outlived_stream(self) -> bool:
-        """Whether the stream lost its end and the consumer did not, so that it passes over new messages."""
-        return bool(self.floor < self.generation.first_source.get("consumer_through", 0))
+    def skipped_by_consumer(self) -> list[Range]:
+        """Return new sequences that the consumer passes over, as the stream lost its end and the consumer did not."""
+        source, first = self.generation.first_source, max(self.floor, self.generation.cuts[-1].above) + 1
+        return ranges.merge([(max(first, source["stream_first"]), source.get("consumer_through", 0))])
 
     @property
     def has_sign_of_passing_over(self) -> bool:
         """Whether more than precaution calls for a search of the stream."""
-        return self.scope.complete or self.store_seems_restored or self.consumer_outlived_stream
+        return self.scope.complete or self.store_seems_restored or bool(self.skipped_by_consumer)
 
     def _published_after(self, sequence: int) -> int:
         """Return a time before which no higher sequence was published."""

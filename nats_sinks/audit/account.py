@@ -169,7 +169,9 @@ def _beyond(account: Account, tail: Tail) -> Beyond:
     pending = ranges.count(waiting) - passed_over
     if not tail.scope.complete:
         pending = min(pending, look.consumer.pending + look.consumer.unacknowledged)
-        passed_over = passed_over if tail.consumer_outlived_stream else min(passed_over, tail.unexplained)
+        passed_over = min(
+            passed_over, tail.unexplained + ranges.count(ranges.within(waiting, tail.skipped_by_consumer))
+        )
     later = ranges.count(ranges.without(found, [(1, look.stream.last)]))
     return Beyond(losses, pending, passed_over, stored_later=later)
 

@@ -94,7 +94,7 @@ class Books:
 
     async def enter_mark(self, generation: Generation, mark: Mark, losses: list[Loss]) -> None:
         def enter() -> list[Loss]:
-            """Read first, so that neither a repeat nor another worker enters a gap twice."""
+            """Read first, so that a repeat enters no gap twice. Two workers can, in the same instant."""
             sizes = self._catch_up().sizes
             if mark.through < generation.mark.through:
                 return []
