@@ -9,13 +9,15 @@ from msgspec.structs import replace
 from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.ledger.note import Verifier
-from nats_sinks.records.record import Notice
+from nats_sinks.records.record import NOTICE_PREFIX, Notice
 from nats_sinks.store.checks import read_batch
 from nats_sinks.store.identity import Identity, describe_foreign, identify, is_table
 from nats_sinks.store.state import SavedCheckpoint, State
 from nats_sinks.store.storage import Storage
 
 _DISPLACED = "a place that another store has taken"
+
+_LAST_BATCHES = 8
 
 
 class Break(NamedTuple):
@@ -96,9 +98,16 @@ class Continuity:
             head.verify(log, trusted)
         except ValueError as error:
             return f"its last commit fails: {error}"
-        batch = read_batch(self.storage, log, head.size - 1)
-        if batch is None or batch.commit != head:
-            return f"its last batch, up to entry {head.size - 1}, does not match its checkpoint"
+        # A clean stop ends with notices, so go back to the last messages.
+        commit: Commit | None = head
+        for _ in range(_LAST_BATCHES):
+            if commit is None:
+                break
+            batch = read_batch(self.storage, log, commit.size - 1)
+            if batch is None or batch.commit != commit:
+                return f"its last batch, up to entry {commit.size - 1}, does not match its checkpoint"
+            ends_in_notice = batch.before.size and batch.lines[-1].startswith(NOTICE_PREFIX)
+            commit = self.storage.commit_before(log, batch.before.size) if ends_in_notice else None
         return None
 
     def refusal(self, log: str, why: str) -> IntegrityError:

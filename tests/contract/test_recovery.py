@@ -31,11 +31,7 @@ def test_a_restored_store_stops_the_daemon_until_that_is_accepted(any_site):
 
 
 def test_the_daemon_does_not_sign_over_an_edited_last_batch(any_site):
-    daemon = any_site.start()
-    any_site.publish(numbered(3))
-    any_site.wait_until_acked()
-    daemon.kill()  # A clean stop would make a watermark the last batch.
-    daemon.wait()
+    any_site.drain(numbered(3))
     any_site.edit(3, b'{"n":2}', b'{"n":7}')
     assert "does not match its checkpoint" in any_site.drain(numbered(1, 3), code=1).stderr
     assert any_site.consumer()["ack_floor"]["stream_seq"] == 3
