@@ -15,6 +15,7 @@ data:
     [sink]
     type = "file"
     directory = "/var/lib/nats-custody-data/store"
+    compression = "zstd"
 
     [ledger]
     state_directory = "/var/lib/nats-custody"

@@ -32,7 +32,7 @@ def command(path: Path, directory: Path | None, state_directory: Path | None, **
     if path.is_dir():
         path /= "nats-sink.toml"
     state = (state_directory or default_state_directory()).absolute()
-    sink = {"type": "file", "directory": str(directory.absolute()) if directory else "store"}
+    sink = {"type": "file", "directory": str(directory.absolute()) if directory else "store", "compression": "zstd"}
     config = write_starter(path, {"nats": nats, "sink": sink, "ledger": {"state_directory": str(state)}})
     try:
         about_key = _make_key(config)

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import ClassVar, NamedTuple
 
 from nats_sinks.config.model import Config
+from nats_sinks.errors import ConfigError
 from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, Tombstone
 from nats_sinks.store.continuity import Consent
 from nats_sinks.store.destination import Destination
@@ -19,6 +20,17 @@ class Erasure(NamedTuple):
     record: Record
     """Enough of it to find what the store derived from it. Its content may be left out."""
     tombstone: Tombstone
+
+
+class Archived(NamedTuple):
+    segments: int = 0
+    bytes_before: int = 0
+    bytes_after: int = 0
+    left: int = 0
+    """Sealed segments that are still not compressed."""
+
+    def plus(self, bytes_before: int, bytes_after: int) -> "Archived":
+        return Archived(self.segments + 1, self.bytes_before + bytes_before, self.bytes_after + bytes_after)
 
 
 class Log(Destination):
@@ -62,6 +74,10 @@ class Log(Destination):
     @abstractmethod
     def recover(self, consent: Consent) -> list[str]:
         """Do what `start` does after a crash, and rebuild any cache. Returns what was done."""
+
+    def archive(self) -> Archived:
+        """Do now what a daemon does in the background with what is no longer written to."""
+        raise ConfigError("Only a file store is archived. A database compresses and backs up its own tables.")
 
     @abstractmethod
     def probe(self) -> str:

@@ -10,7 +10,8 @@ from pathlib import Path
 from nats_sinks.common.durable import open_private, sync_directory, write_all
 from nats_sinks.records.record import Tombstone, decode_entry
 from nats_sinks_file.options import FileOptions
-from nats_sinks_file.segments import MAX_LINE_BYTES, Segment, read_line, segment_at
+from nats_sinks_file.segment_file import Segment, SegmentFile
+from nats_sinks_file.segments import MAX_LINE_BYTES, read_line, segment_at
 
 _CACHED_BYTES = 2**20
 
@@ -25,7 +26,7 @@ class Appender:
         self._buffer, self._staged = bytearray(), 0  # It never shrinks, so that each batch reuses its memory.
         self.segment = last
         """The one that is open."""
-        if last:
+        if last and not last.is_compressed:
             self._open(last.path)
 
     def _open(self, path: Path, flags: int = 0) -> None:
@@ -34,7 +35,7 @@ class Appender:
         self._path, self._identity, self._size = str(path), (status.st_dev, status.st_ino), status.st_size
         self._started_ns = time.time_ns()
         if self._size:
-            with path.open("rb") as file:
+            with SegmentFile(path) as file:
                 first = decode_entry(read_line(file))
             self._started_ns = 0 if first is None or isinstance(first, Tombstone) else first.stored_at_ns
         # Whoever made the file may have died before this.
@@ -57,11 +58,11 @@ class Appender:
 
     def _write(self, first: int, data: memoryview) -> None:
         self.check_in_place()  # Else we could write over another's bytes, or roll into an empty mount point.
-        if self._descriptor is None or self._is_full():
-            self.close()
-            self.segment = segment_at(self._options.directory, self._log, first)
-            self._open(self.segment.path, os.O_CREAT | os.O_EXCL)
+        if self._descriptor is None or self.is_full():
+            self.roll(first)
         assert self._descriptor is not None
+        if not self._size:
+            self._started_ns = time.time_ns()
         try:
             write_all(self._descriptor, data, self._size)
         except OSError:
@@ -77,6 +78,17 @@ class Appender:
             with suppress(OSError):
                 os.posix_fadvise(self._descriptor, 0, self._size - _CACHED_BYTES, os.POSIX_FADV_DONTNEED)
 
+    def roll(self, first: int) -> None:
+        """Seal the open segment by beginning the next."""
+        self.check_in_place()
+        self.close()
+        self.segment = segment_at(self._options.directory, self._log, first)
+        self._open(self.segment.path, os.O_CREAT | os.O_EXCL)
+
+    @property
+    def is_empty(self) -> bool:
+        return self._descriptor is None or not self._size
+
     def reopen(self) -> None:
         """After the open segment may have been replaced on purpose."""
         if self._descriptor is not None:
@@ -90,9 +102,9 @@ class Appender:
             if (status.st_dev, status.st_ino) != self._identity or status.st_size != self._size:
                 raise OSError(errno.ESTALE, "Something else replaced or changed the open segment", self._path)
 
-    def _is_full(self) -> bool:
+    def is_full(self) -> bool:
         old = time.time_ns() - self._started_ns > self._options.segment_seconds * 1e9
-        return self._size > 0 and (old or self._size >= self._options.segment_bytes)
+        return not self.is_empty and (old or self._size >= self._options.segment_bytes)
 
     def close(self) -> None:
         if self._descriptor is not None:

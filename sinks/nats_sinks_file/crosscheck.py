@@ -10,6 +10,7 @@ from nats_sinks.store.storage import CrossCheck, RawBatch, Storage
 from nats_sinks_file import index
 from nats_sinks_file.index import BLOCK, RUN, RUN_BLOCKS, Index, Progress
 from nats_sinks_file.indexer import matches_log
+from nats_sinks_file.segment_file import COMPRESSED
 from nats_sinks_file.segments import LogFiles, segment_at
 
 _ADVICE = "`nats-sink recover CONFIG` rebuilds it"
@@ -37,6 +38,7 @@ class IndexCheck(CrossCheck):
     def check(self, batch: RawBatch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
         if entries and at == 0 and batch.first_line == 1:
             name = segment_at(self._path.parent, self._log, entries[0].log_index).path.name
+            name += COMPRESSED if batch.source.endswith(COMPRESSED) else ""
             if batch.source != name:
                 yield f"{batch.source} is named for another entry than its first, which hides records. Rename it {name}"
         # The index is saved at commits, so it covers a batch whole or not at all.
@@ -64,8 +66,12 @@ class IndexCheck(CrossCheck):
         files = LogFiles(self._path.parent, self._log)
         size = head.size if (head := files.commit_before()) else 0
         for segment in files.segments:
-            if segment.first != size and not segment.path.stat().st_size:
-                yield f"{segment.path.name} is empty, and not at the end of the log. Restore it, or move it out"
+            with segment.open() as file:
+                if segment.first != size and not file.size:
+                    yield f"{file.path.name} is empty, and not at the end of the log. Restore it, or move it out"
+                elif file.frames and not file.frames.has_table:
+                    advice = "Restore it, or unpack it with `zstd -d --rm`"
+                    yield f"{file.path.name} is cut short or was compressed by another program. {advice}"
 
     def _compare_run(self) -> Iterator[str]:
         hidden: set[int] = set()

@@ -11,8 +11,9 @@ from nats_sinks.errors import IntegrityError
 from nats_sinks.ledger.tree import leaf_hashes
 from nats_sinks.records.record import Record, Tombstone, decode_entry, delivery_id
 from nats_sinks.store.log import Erasure
-from nats_sinks_file import recovery
+from nats_sinks_file import compression, recovery
 from nats_sinks_file.indexer import Indexer, remove_index
+from nats_sinks_file.segment_file import Segment, SegmentFile
 from nats_sinks_file.segments import COMMIT_PREFIX, LogFiles, entry_index, read_lines
 
 _MARKER = "erasing"
@@ -22,6 +23,11 @@ _DELIVERY = re.compile(rb',"stream":("(?:[^"\\]|\\.)*"),"stream_sequence":([0-9]
 
 def erase(directory: Path, log: str, erasures: Sequence[Erasure], index: Indexer) -> None:
     """Each segment is replaced whole, so a crash leaves every record either as it was or erased."""
+    compression.finish_after_crash(directory)
+    for twin in compression.differing_twins(directory):
+        raise IntegrityError(
+            f"{twin} differs from its plain twin, and could keep what is erased. Move one of them out."
+        )
     # The tails first: while the record is there, the next run will come back for them.
     for name in recovery.tails_set_aside(directory):
         _scrub_tail(directory / name, [each.record for each in erasures])
@@ -32,7 +38,9 @@ def erase(directory: Path, log: str, erasures: Sequence[Erasure], index: Indexer
     replaced: set[int] = set()
     for segment, some in groupby(erasures, lambda each: files.segment_of(each.tombstone.log_index)):
         tombstones = {each.tombstone.log_index: each.tombstone for each in some}
-        replace_file(segment.path, _with_tombstones(segment.path, tombstones, replaced))
+        content = _with_tombstones(segment, tombstones, replaced)
+        replace_file(segment.path, compression.compressed(content) if segment.is_compressed else content)
+    recovery.remove_partial_files(directory)  # A compressed copy that is being made has the records still.
     index.forget([each.record for each in erasures if each.record.log_index in replaced], files)
     sync_directory(directory)  # Else the index's journal, which has the erased hashes, could outlast the marker.
     marker.unlink()
@@ -46,8 +54,8 @@ def finish_after_crash(directory: Path) -> None:
         marker.unlink()
 
 
-def _with_tombstones(path: Path, tombstones: dict[int, Tombstone], replaced: set[int]) -> Iterator[bytes]:
-    with path.open("rb") as file:
+def _with_tombstones(segment: Segment, tombstones: dict[int, Tombstone], replaced: set[int]) -> Iterator[bytes]:
+    with segment.open(_CHUNK_BYTES) as file:
         while lines := file.readlines(_CHUNK_BYTES):
             for position, index in enumerate(map(entry_index, lines)):
                 if index is not None and (tombstone := tombstones.get(index)):
@@ -55,7 +63,9 @@ def _with_tombstones(path: Path, tombstones: dict[int, Tombstone], replaced: set
                         lines[position] = encode(tombstone) + b"\n"
                         replaced.add(index)
                     elif not isinstance(decode_entry(lines[position]), Tombstone):  # Another run came first.
-                        raise IntegrityError(f"Entry {index} of {path} changed while it was being erased.")
+                        raise IntegrityError(f"Entry {index} of {file.path} changed while it was being erased.")
+            if segment.is_compressed and any(0 in line for line in lines):  # Or zeros would replace the damaged frame.
+                raise IntegrityError(f"{file.path} is damaged. `nats-sink verify CONFIG` says where.")
             yield b"".join(lines)
 
 
@@ -68,7 +78,7 @@ def _scrub_tail(path: Path, records: Sequence[Record]) -> None:
     """A tail has earlier copies of records. A fragment that names no message goes if any of its neighbours does."""
     erased: set[object] = {(encode(record.stream), b"%d" % record.stream_sequence) for record in records}
     erased.update(map(delivery_id, records))
-    with path.open("rb") as file:
+    with SegmentFile(path) as file:
         if any(_messages_in(line) & erased for line in read_lines(file)):
             file.seek(0)
             kept = (line.removesuffix(b"\n") + b"\n" for line in read_lines(file) if _may_stay(line, erased))

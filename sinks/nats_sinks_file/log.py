@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 
 from nats_sinks.common.durable import make_directory
 from nats_sinks.common.writable import require_writable_directory, require_writable_file
@@ -12,13 +12,16 @@ from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store.continuity import Consent, Continuity
 from nats_sinks.store.destination import Appended
-from nats_sinks.store.log import Erasure, Log
+from nats_sinks.store.log import Archived, Erasure, Log
+from nats_sinks_file.compression import BackgroundCompression, Copy, uncompressed_segments
 from nats_sinks_file.index import lookup_keys
-from nats_sinks_file.locks import Lock
+from nats_sinks_file.locks import Lock, WriterLock
 from nats_sinks_file.options import FileOptions
 from nats_sinks_file.segments import LogFiles
 from nats_sinks_file.storage import FileStorage
 from nats_sinks_file.writer import Writer
+
+_ARCHIVE_ROUNDS = 5
 
 
 class FileLog(Log):
@@ -30,6 +33,7 @@ class FileLog(Log):
         self._daemon_lock: Lock | None = None
         self._writer: Writer | None = None
         self._in_use = False
+        self._compression: BackgroundCompression | None = None
 
     def derive(self, records: Sequence[Record], lines: Sequence[bytes]) -> list[str]:
         return list(map(lookup_keys, records))
@@ -44,7 +48,9 @@ class FileLog(Log):
         written = list(self._directory.glob("*.lock"))
         for log in set(self.storage.logs()) - continuity.closed:
             written += self._directory.glob(f"{log}.index.sqlite*")
-            written += [segment.path for segment in LogFiles(self._directory, log).segments[-1:]]
+            written += [
+                segment.path for segment in LogFiles(self._directory, log).segments[-1:] if not segment.is_compressed
+            ]
         for path in written:
             require_writable_file(path, "sink.directory")
         heads = filter(None, map(self.storage.head, self.storage.logs()))
@@ -55,6 +61,8 @@ class FileLog(Log):
             self._prepare_directory(Consent())
             self._take_daemon_lock()
         self.store_id()
+        if self._options.compression == "zstd" and not self._compression:
+            self._compression = BackgroundCompression(self._directory)
 
     def _take_daemon_lock(self) -> None:
         if not (self._daemon_lock and self._daemon_lock.in_place()):
@@ -122,6 +130,9 @@ class FileLog(Log):
     def tick(self) -> None:
         with self._writing() as writer:
             writer.tick()
+            if self._compression:
+                writer.seal(only_if_full=True)  # Or a quiet stream's last segment would stay plain.
+                self._compression.step(writer.open_segment)
             if writer.lock.wanted():
                 self._close_writer()
 
@@ -141,9 +152,31 @@ class FileLog(Log):
             writer.close()
         return [*writer.done, "Rebuilt the index."]
 
+    def archive(self) -> Archived:
+        if self._options.compression == "none":
+            raise ConfigError('There is nothing to archive by: set `compression = "zstd"` in the section `sink`.')
+        with self.maintenance(), self._writing() as writer:
+            writer.seal()
+        done = Archived()
+        with self.storage.faults():
+            # A running daemon may come first, and each new writer takes an unfinished copy for a crash's.
+            for _ in range(_ARCHIVE_ROUNDS):
+                for segment in uncompressed_segments(self._directory):
+                    with (
+                        suppress(FileNotFoundError),
+                        closing(Copy(segment)) as copy,
+                        closing(WriterLock(self._directory)),
+                    ):
+                        if copy.put_in_place():
+                            done = done.plus(copy.plain_bytes, copy.bytes)
+            return done._replace(left=len(uncompressed_segments(self._directory)))
+
     def stop(self) -> None:
         try:
             with self.storage.faults():
+                if self._compression:
+                    self._compression.stop()
+                    self._compression = None
                 self._close_writer()
         finally:
             if self._daemon_lock:

@@ -3,13 +3,13 @@
 import os
 import re
 import time
-from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
+from typing import NamedTuple
 
 from nats_sinks.common.durable import PARTIAL_SUFFIX, make_directory, replace_file, sync_directory, write_all
 from nats_sinks.ledger.commit import Commit
-from nats_sinks_file.segments import LogFiles, Segment, commits_backwards
+from nats_sinks_file.segment_file import Segment
+from nats_sinks_file.segments import LogFiles, commits_backwards
 
 SET_ASIDE = "set-aside"
 
@@ -29,23 +29,22 @@ class Tail(NamedTuple):
     """The last batch is complete, but its commit line is malformed."""
 
 
-def _chunks(file: BinaryIO, start: int, end: int) -> Iterator[bytes]:
-    for offset in range(start, end, 2**20):
-        yield os.pread(file.fileno(), min(2**20, end - offset), offset)
-
-
 def read_tail(segment: Segment, known_durable: int) -> Tail:
     """`known_durable` is the log's size in the state directory."""
-    with segment.path.open("rb") as file:
-        size = os.fstat(file.fileno()).st_size
+    with segment.open() as file:
+        size = file.size
         commits = commits_backwards(file, size)
         (head, end), (before, start) = next(commits, (None, 0)), next(commits, (None, 0))
         # A power cut can keep a batch's last block and lose an earlier one, which then reads as zeros.
         # We never write a zero byte, and only the very last write can be torn.
-        unsure = end == size and (before.size if before else segment.first) >= known_durable
-        if unsure and any(0 in chunk for chunk in _chunks(file, start, end)):
+        unsure = (
+            not segment.is_compressed and end == size and (before.size if before else segment.first) >= known_durable
+        )
+        if unsure and any(0 in chunk for chunk in file.chunks(start, end)):
             head, end, start = before, start, next(commits, (None, 0))[1]
-    return Tail(start, end, size, head, damaged=head is None and end > 0)
+    # A compressed segment was whole when it was sealed, so whatever follows its last commit is damage.
+    is_damaged = (head is None and end > 0) or (segment.is_compressed and end < size)
+    return Tail(start, end, size, head, is_damaged)
 
 
 def misnamed(directory: Path, log: str) -> str | None:
@@ -67,8 +66,8 @@ def set_aside(segment: Segment, tail: Tail) -> Path:
     folder = segment.path.parent / SET_ASIDE
     make_directory(folder)
     target = folder / f"{segment.path.stem}.{tail.end}.{time.time_ns()}.tail"
-    with segment.path.open("r+b") as file:
-        replace_file(target, _chunks(file, tail.end, tail.size))
+    with segment.open() as source, segment.path.open("r+b") as file:
+        replace_file(target, source.chunks(tail.end, tail.size))
         os.ftruncate(file.fileno(), tail.end)
         os.fsync(file.fileno())
     return target
@@ -76,9 +75,9 @@ def set_aside(segment: Segment, tail: Tail) -> Path:
 
 def make_durable(segment: Segment, tail: Tail) -> None:
     """Write the last batch again. After a failed fsync it is in the cache, marked clean, and maybe not on disk."""
-    with segment.path.open("r+b") as file:
+    with segment.open() as source, segment.path.open("r+b") as file:
         offset = tail.batch_start
-        for chunk in _chunks(file, tail.batch_start, tail.end):
+        for chunk in source.chunks(tail.batch_start, tail.end):
             write_all(file.fileno(), chunk, offset)
             offset += len(chunk)
         os.fsync(file.fileno())
@@ -89,4 +88,4 @@ def remove_partial_files(directory: Path) -> None:
     """These are copies that a crash cut short. Their originals are still in place."""
     for folder in directory, directory / SET_ASIDE:
         for path in folder.glob(f"*{PARTIAL_SUFFIX}"):
-            path.unlink()
+            path.unlink(missing_ok=True)

@@ -11,19 +11,19 @@ from functools import partial
 from io import BytesIO
 from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO, NamedTuple
 
 from nats_sinks.common.ranges import Range
 from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.records.record import Entry, decode_entry
 from nats_sinks.store.chain import LOG_ID_PATTERN
 from nats_sinks.store.storage import RawBatch
+from nats_sinks_file.segment_file import Segment, SegmentFile
 
 COMMIT_PREFIX = b'{"schema":"nats_sinks.commit.'
 MAX_LINE_BYTES = 2**28
 """A line takes up to twice its body, and NATS allows bodies of 64 MiB."""
 
-_NAME = re.compile(rf"({LOG_ID_PATTERN})\.([0-9]{{12}})\.jsonl")
+_NAME = re.compile(rf"({LOG_ID_PATTERN})\.([0-9]{{12}})\.jsonl(?:\.zst)?")
 _ENTRY_START = re.compile(rb'\{"schema":"[a-z0-9_.]+","log_index":([0-9]{1,15}),')
 _READ_BYTES = 2**16
 _LF = ord("\n")
@@ -31,24 +31,29 @@ _LF = ord("\n")
 _MAX_BATCH_BYTES = 2**28
 
 
-class Segment(NamedTuple):
-    first: int
-    """The index of its first entry."""
-    path: Path
-
-
 def segment_at(directory: Path, log: str, first: int) -> Segment:
     return Segment(first, directory / f"{log}.{first:012d}.jsonl")
 
 
+def is_segment_name(name: str) -> bool:
+    return bool(_NAME.fullmatch(name))
+
+
+def _names(directory: Path) -> list[re.Match[str]]:
+    changed_ns = directory.stat().st_mtime_ns
+    names = set(os.listdir(directory))  # noqa: PTH208
+    if directory.stat().st_mtime_ns != changed_ns:  # A listing can miss both names of one that is being compressed.
+        names.update(os.listdir(directory))  # noqa: PTH208
+    return list(filter(None, map(_NAME.fullmatch, sorted(names))))
+
+
 def log_ids(directory: Path) -> list[str]:
-    return sorted({name[1] for name in map(_NAME.fullmatch, os.listdir(directory)) if name})  # noqa: PTH208
+    return sorted({name[1] for name in _names(directory)})
 
 
 def stray_files(directory: Path) -> list[Path]:
-    return [
-        path for path in sorted(directory.rglob("*.jsonl")) if not _NAME.fullmatch(str(path.relative_to(directory)))
-    ]
+    paths = [*directory.rglob("*.jsonl"), *directory.rglob("*.jsonl.zst")]
+    return [path for path in sorted(paths) if not _NAME.fullmatch(str(path.relative_to(directory)))]
 
 
 def entry_index(line: bytes) -> int | None:
@@ -56,26 +61,32 @@ def entry_index(line: bytes) -> int | None:
     return int(start[1]) if start else None
 
 
-def _line_end(file: BinaryIO, start: int, limit: int) -> int:
+def first_entry_index(lines: bytes) -> int | None:
+    """A commit line is followed by an entry, so one of the first two lines is an entry."""
+    start = _ENTRY_START.match(lines) or _ENTRY_START.match(lines, lines.find(b"\n") + 1)
+    return int(start[1]) if start else None
+
+
+def _line_end(file: SegmentFile, start: int, limit: int) -> int:
     """The offset just past the next line end, or `limit` if there is none before it."""
     step = 2**12
-    while start < limit and (chunk := os.pread(file.fileno(), min(step, limit - start), start)):
+    while start < limit and (chunk := file.read_at(min(step, limit - start), start)):
         if (at := chunk.find(b"\n")) >= 0:
             return start + at + 1
         start, step = start + len(chunk), min(4 * step, 2**20)
     return limit
 
 
-def read_line(file: BinaryIO) -> bytes:
+def read_line(file: SegmentFile) -> bytes:
     """A line above the limit comes back as its start and a zero byte, so it reads as damaged and costs no memory."""
     return _completed(file, file.readline(_READ_BYTES))
 
 
-def _completed(file: BinaryIO, line: bytes) -> bytes:
+def _completed(file: SegmentFile, line: bytes) -> bytes:
     if len(line) < _READ_BYTES or line.endswith(b"\n"):
         return line
     start = file.tell() - len(line)
-    end = _line_end(file, start + len(line), _size(file))
+    end = _line_end(file, start + len(line), file.size)
     if end - start <= MAX_LINE_BYTES:
         file.seek(start)
         return file.read(end - start)
@@ -83,17 +94,17 @@ def _completed(file: BinaryIO, line: bytes) -> bytes:
     return line + (b"\0\n" if file.read(1) == b"\n" else b"\0")
 
 
-def read_lines(file: BinaryIO) -> Iterator[bytes]:
+def read_lines(file: SegmentFile) -> Iterator[bytes]:
     return iter(partial(read_line, file), b"")
 
 
-def commits_backwards(file: BinaryIO, end: int) -> Iterator[tuple[Commit | None, int]]:
+def commits_backwards(file: SegmentFile, end: int) -> Iterator[tuple[Commit | None, int]]:
     """Each whole commit line that starts before `end`, last first, with the offset just past it."""
     marker, step = b"\n" + COMMIT_PREFIX, 2**13
     end -= 1  # The marker starts a byte before its line.
     while end > 0:
         start = max(0, end - step)
-        chunk = os.pread(file.fileno(), end - start + len(marker) - 1, start)
+        chunk = file.read_at(end - start + len(marker) - 1, start)
         at = len(chunk)
         while (at := chunk.rfind(marker, 0, at)) >= 0:
             file.seek(start + at + 1)
@@ -102,13 +113,9 @@ def commits_backwards(file: BinaryIO, end: int) -> Iterator[tuple[Commit | None,
         end, step = start, min(2 * step, _READ_BYTES)
 
 
-def _size(file: BinaryIO) -> int:
-    return os.fstat(file.fileno()).st_size
-
-
-def _seek_entry(file: BinaryIO, index: int) -> int:
+def _seek_entry(file: SegmentFile, index: int) -> int:
     """Go to the first entry line whose index is at least `index`, or to the end."""
-    low, high = 0, _size(file)  # No such line starts before `low`, which is the start of a line.
+    low, high = file.bounds(index)  # No such line starts before `low`, which is the start of a line.
     while high - low > 4096:
         middle = (low + high) // 2
         found = index
@@ -131,8 +138,9 @@ class LogFiles:
 
     def __init__(self, directory: Path, log: str) -> None:
         self.log = log
-        names = filter(None, map(_NAME.fullmatch, sorted(os.listdir(directory))))  # noqa: PTH208
-        self.segments = [Segment(int(name[2]), directory / name[0]) for name in names if name[1] == log]
+        # Of twins, the plain one counts. It sorts first, so it comes last here.
+        names = {int(name[2]): name[0] for name in reversed(_names(directory)) if name[1] == log}
+        self.segments = [Segment(first, directory / name) for first, name in reversed(names.items())]
 
     def _position(self, index: int) -> int:
         return max(0, bisect_right(self.segments, index, key=lambda segment: segment.first) - 1)
@@ -150,16 +158,16 @@ class LogFiles:
         successors = dict(pairwise(known_firsts))
         for segment, following in pairwise(self.segments):
             if successors.get(segment.first) != following.first:
-                with segment.path.open("rb") as file:
-                    last, _ = next(commits_backwards(file, _size(file)), (None, 0))
+                with segment.open() as file:
+                    last, _ = next(commits_backwards(file, file.size), (None, 0))
                 if (size := last.size if last else segment.first) < following.first:
                     yield size, following.first - 1
 
     def commit_before(self, index: int | None = None) -> Commit | None:
         """The last sound commit line before the entry `index`, or of all."""
         for segment in reversed(self.segments if index is None else self.segments[: self._position(index) + 1]):
-            with segment.path.open("rb") as file:
-                end = _size(file) if index is None else _seek_entry(file, index)
+            with segment.open() as file:
+                end = file.size if index is None else _seek_entry(file, index)
                 for commit, _ in commits_backwards(file, end):
                     if commit and (index is None or commit.size <= index):
                         return commit
@@ -167,16 +175,16 @@ class LogFiles:
 
     def batches(self, start: int = 0) -> Iterator[RawBatch]:
         for segment in self.segments[self._position(start) :]:
-            with segment.path.open("rb", _READ_BYTES) as file:
+            with segment.open(_READ_BYTES) as file:
                 offset = _seek_entry(file, start) if start > segment.first else 0
-                yield from _batches_in(file, segment.path.name, None if offset else 1)
+                yield from _batches_in(file, file.path.name, None if offset else 1)
 
     def lines(self, start: int, stop: int) -> Iterator[bytes]:
         """The entry lines from `start` up to `stop`, with their line ends."""
         for segment in self.segments[self._position(start) :]:
             if segment.first >= stop or start >= stop:
                 return
-            with segment.path.open("rb") as file:
+            with segment.open() as file:
                 end = _seek_entry(file, stop)
                 offset = _seek_entry(file, start)
                 while offset < end and (chunk := file.read(min(end - offset, _READ_BYTES))):
@@ -187,7 +195,7 @@ class LogFiles:
                     yield from (line for line in lines if not line.startswith(COMMIT_PREFIX))
 
 
-def _batches_in(file: BinaryIO, name: str, number: int | None) -> Iterator[RawBatch]:
+def _batches_in(file: SegmentFile, name: str, number: int | None) -> Iterator[RawBatch]:
     lines: list[bytes] = []
     size = 0
     while line := file.readline(_READ_BYTES):

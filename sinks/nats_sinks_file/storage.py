@@ -16,6 +16,7 @@ from nats_sinks.ledger.commit import Commit
 from nats_sinks.records.record import Notice, Ref, count_statuses, is_replay
 from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees
 from nats_sinks_file import segments
+from nats_sinks_file.compression import differing_twins
 from nats_sinks_file.crosscheck import IndexCheck
 from nats_sinks_file.index import (
     BLOCK,
@@ -97,7 +98,7 @@ class FileStorage(Storage):
                 return None
             head = files.commit_before()
             # The writer may not have synced it yet. Read-only media refuse, and need no sync.
-            with files.segments[-1].path.open("rb") as file:
+            with files.segments[-1].open() as file:
                 try:
                     os.fsync(file.fileno())
                 except OSError as error:
@@ -221,4 +222,4 @@ class FileStorage(Storage):
 
     def strays(self) -> list[str]:
         with self.faults():
-            return [str(path) for path in segments.stray_files(self.directory)]
+            return [str(path) for path in (*segments.stray_files(self.directory), *differing_twins(self.directory))]

@@ -19,12 +19,13 @@ from nats_sinks.store.identity import new_store_id
 from nats_sinks.store.log import Erasure, Log
 from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.verdicts import Earlier, Holder, Known, identities_of, outcome_of, settle
-from nats_sinks_file import eraser, recovery
+from nats_sinks_file import compression, eraser, recovery
 from nats_sinks_file.appender import Appender
 from nats_sinks_file.index import BLOCK, SEQUENCE_GROUP, delivery_key
 from nats_sinks_file.indexer import Indexer, is_passing, remove_index
 from nats_sinks_file.locks import WriterLock
 from nats_sinks_file.options import FileOptions
+from nats_sinks_file.segment_file import Segment
 from nats_sinks_file.segments import LogFiles
 from nats_sinks_file.storage import FileStorage
 
@@ -53,6 +54,7 @@ class Writer:
             self._resources.callback(self._indexes.clear)
             continuity = Continuity(storage, owner.state, consent)
             recovery.remove_partial_files(self._directory)
+            compression.finish_after_crash(self._directory)
             eraser.finish_after_crash(self._directory)
             breaks = self._recover(continuity, consent)
             logs = storage.logs()
@@ -95,7 +97,7 @@ class Writer:
             name = str(recovery.set_aside(segment, tail).relative_to(self._directory))
             self.done.append(f"Moved an unfinished batch of {tail.size - tail.end} bytes to {name}.")
             logger.warning("%s Its messages were not acknowledged, so they will come again.", self.done[-1])
-        if tail.head and tail.head.size > durable:
+        if tail.head and tail.head.size > durable and not segment.is_compressed:
             recovery.make_durable(segment, tail)
         return continuity.breaks([(log, why)] if why else [])
 
@@ -196,6 +198,18 @@ class Writer:
         # The marker then leads the next writer to rebuild an index that failed half way.
         eraser.erase(self._directory, log, erasures, self._indexes[log])
         self._appender.reopen()
+
+    @property
+    def open_segment(self) -> Segment | None:
+        return self._appender.segment
+
+    def seal(self, *, only_if_full: bool = False) -> None:
+        segment = self._appender.segment
+        if segment and not self._appender.is_empty and (self._appender.is_full() or not only_if_full):
+            self.lock.check_in_place()
+            self._appender.roll(self.chain.size)
+            with self._index_faults():
+                self._indexes[self.chain.log].add_segment(self.chain.size, segment.first)
 
     def tick(self) -> None:
         self.lock.check_in_place()

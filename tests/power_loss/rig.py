@@ -8,6 +8,7 @@ from nats_sinks.audit.verify import verify
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.records.record import Notice, Record, decode_entry
 from nats_sinks.store.plugins import open_store
+from nats_sinks_file.segment_file import SegmentFile
 from tests.audit.offline import OfflineSite, tracked
 from tests.power_loss.disk import Killed, restore
 from tests.retention.helpers import apply_directly, doomed, expire
@@ -72,6 +73,10 @@ class Rig:
         assert apply_directly(self.config).ok
         self.promised = self.promised._replace(erased=True)
 
+    def archive(self):
+        with open_store(self.config) as store:
+            assert store.log.archive().left == 0
+
     def tear(self, *sequences):
         """Leave an unfinished batch at the end of the log."""
         lines = b"\n".join(self._records[each - 1].line() for each in sequences)
@@ -130,6 +135,9 @@ class Rig:
 
 
 def _content(path):
+    if path.suffix == ".zst":
+        with SegmentFile(path) as file:
+            return file.read()
     return path.read_bytes() if path.is_file() else b""
 
 

@@ -33,6 +33,8 @@ SCENARIOS = {
     "retention": Scenario(
         [("write", 1, 2), STOP, ("tear", 3, 4), ("write", 3, 4), STOP], [("apply_retention",)], segment_bytes=1
     ),
+    "compression": Scenario([("write", 1, 2), STOP], [("archive",), ("write", 3), STOP]),
+    "compressed retention": Scenario([("write", 1, 2, 3), STOP, ("archive",)], [("apply_retention",)]),
 }
 
 
@@ -43,7 +45,7 @@ def no_real_syncs(monkeypatch):
 
 
 def prepared(directory, scenario):
-    rig = Rig(directory, segment_bytes=scenario.segment_bytes)
+    rig = Rig(directory, segment_bytes=scenario.segment_bytes, compression="zstd")
     for name, *arguments in scenario.before:
         getattr(rig, name)(*arguments)
     return rig
@@ -105,6 +107,7 @@ def test_a_retry_after_a_fault_at_any_point_promises_only_what_outlasts_a_power_
         ("commit", "data", "message is lost"),
         ("roll", "directory", "message is lost"),
         ("first start", "directory", "it is missing"),
+        ("compression", "data", "it is missing"),
         ("retention", "directory", "erased, but back"),
     ],
 )

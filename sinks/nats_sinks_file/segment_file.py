@@ -1,0 +1,68 @@
+"""Names and opens one segment, plain or compressed. Either way it reads as the same lines."""
+
+import io
+import os
+from collections.abc import Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, NamedTuple
+
+if TYPE_CHECKING:
+    from nats_sinks_file.frames import Frames
+
+COMPRESSED = ".zst"
+
+_CHUNK_BYTES = 2**22
+
+
+class SegmentFile(io.BufferedReader):
+    def __init__(self, path: Path, buffer_size: int = io.DEFAULT_BUFFER_SIZE, *, is_compressed: bool = False) -> None:
+        file = io.FileIO(path)
+        self.path = path
+        self.frames: Frames | None = None
+        if is_compressed or path.suffix == COMPRESSED:
+            from nats_sinks_file import frames
+
+            self.frames = frames.Frames(file)
+        super().__init__(self.frames or file, buffer_size)
+
+    @property
+    def size(self) -> int:
+        return self.frames.size if self.frames else os.fstat(self.fileno()).st_size
+
+    def read_at(self, size: int, offset: int) -> bytes:
+        return self.frames.read_at(size, offset) if self.frames else os.pread(self.fileno(), size, offset)
+
+    def chunks(self, start: int = 0, end: int | None = None) -> Iterator[bytes]:
+        end = self.size if end is None else end
+        for offset in range(start, end, _CHUNK_BYTES):
+            yield self.read_at(min(_CHUNK_BYTES, end - offset), offset)
+
+    def bounds(self, index: int) -> tuple[int, int]:
+        """Return offsets between which to search for an entry. The lower starts a line."""
+        return self.frames.bounds(index) if self.frames else (0, self.size)
+
+
+class Segment(NamedTuple):
+    first: int
+    """The index of its first entry."""
+    path: Path
+
+    @property
+    def is_compressed(self) -> bool:
+        return self.path.suffix == COMPRESSED
+
+    @property
+    def compressed_path(self) -> Path:
+        return self.path if self.is_compressed else self.path.with_name(self.path.name + COMPRESSED)
+
+    def open(self, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> SegmentFile:
+        try:
+            return SegmentFile(self.path, buffer_size)
+        except FileNotFoundError:
+            if not self.compressed_path.exists():
+                raise
+            return SegmentFile(self.compressed_path, buffer_size)  # That was done since it was listed.
+
+
+def have_same_content(one: SegmentFile, other: SegmentFile) -> bool:
+    return one.size == other.size and all(map(bytes.__eq__, one.chunks(), other.chunks()))
