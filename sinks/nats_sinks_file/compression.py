@@ -44,7 +44,7 @@ class Copy:
 
     def __init__(self, segment: Segment, cancelled: threading.Event | None = None) -> None:
         self._segment = segment
-        name = f"{segment.path.name}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
+        name = f"{segment.path.stem}.{secrets.token_hex(4)}{PARTIAL_SUFFIX}"
         self._partial = segment.path.with_name(name)
         with ExitStack() as self._resources:
             # This first: an erasure that comes later then removes it, and one that came earlier is in the source.

@@ -29,7 +29,9 @@ def unpacked(site):
     if not shutil.which("zstdcat"):
         pytest.skip("zstdcat is not installed")
     return subprocess.run(
-        ["zstdcat", "-f", *sorted(site.store.glob("*.jsonl*"))], capture_output=True, check=True
+        ["zstdcat", "-f", *(path for path in sorted(site.store.glob("*.jsonl*")) if path.stat().st_size)],
+        capture_output=True,
+        check=True,
     ).stdout
 
 
