@@ -9,7 +9,7 @@ from typing import Any
 import click
 import orjson
 
-from benchmarks import BenchmarkError, drain, latency, report, store, survey
+from benchmarks import BenchmarkError, compression, drain, latency, report, store, survey
 from benchmarks.contenders import CONTENDERS, US
 from benchmarks.features import ALL_SHAPES
 from benchmarks.shapes import SHAPES, Shape
@@ -107,6 +107,15 @@ def store_command(records: int, factor: int, messages: int, rounds: int, only: S
     with _workspace(scratch) as directory:
         for size, medians in store.run(records, factor, messages, rounds, only or store.OPTIONAL, directory):
             _print(f"{size:,} records, medians of {rounds} round(s)", report.table(medians, "Work"))
+
+
+@main.command("compression", params=[_scratch_option()])
+@click.option("--messages", type=click.IntRange(1), default=500_000, help="Backlog length in each round.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Turns with and without compression.")
+def compression_command(messages: int, rounds: int, scratch: str) -> None:
+    """Drain into a file store with and without compression, then compare sizes and lookups."""
+    with _workspace(scratch) as directory:
+        _print(f"Medians of {rounds} round(s)", report.table(compression.run(messages, rounds, directory), "Store"))
 
 
 @main.command("postgres", params=[_scratch_option()])

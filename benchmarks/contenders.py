@@ -11,6 +11,7 @@ import orjson
 from benchmarks.backlog import CONSUMER, STREAM, SUBJECTS
 from benchmarks.peers import peer_bin
 from benchmarks.shapes import Shape, binary_body
+from nats_sinks_file.segment_file import SegmentFile
 
 US = "nats-custody"
 OUR_PROGRAM = str(Path(sys.executable).with_name("nats-sink"))
@@ -66,7 +67,7 @@ def _sink_config(job: Job) -> dict[str, dict[str, Any]]:
 def _count_lines(paths: Iterable[Path], prefix: bytes) -> int:
     count = 0
     for path in paths:
-        with path.open("rb", buffering=1 << 20) as lines:
+        with SegmentFile(path, 1 << 20) as lines:
             count += sum(line.startswith(prefix) for line in lines)
     return count
 
@@ -84,7 +85,7 @@ def _our_command(job: Job) -> list[str]:
 
 
 def _our_records(output: Path) -> int:
-    return _count_lines(output.rglob("*.jsonl"), b'{"schema":"nats_sinks.file.message.v1"')
+    return _count_lines(output.rglob("*.jsonl*"), b'{"schema":"nats_sinks.file.message.v1"')
 
 
 def _nats_sinks_command(job: Job) -> list[str]:

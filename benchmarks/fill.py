@@ -15,14 +15,13 @@ from nats_sinks.store.log import Log
 from nats_sinks.store.plugins import open_store
 
 _GROUP = 128  # as the daemon admits them
-_BODIES = 1_000
 
 
-def fill(job: Job, total: int) -> None:
+def fill(job: Job, total: int, bodies: int = 1_000) -> None:
     """From `job.earlier` records up to `total`."""
     # Bodies repeat, which saves time: no lookup or identity of the default config comes from one.
     body = cache(job.shape.body)
-    job = replace(job, shape=replace(job.shape, body=lambda number, size: body(number % _BODIES, size)))
+    job = replace(job, shape=replace(job.shape, body=lambda number, size: body(number % bodies, size)))
     config = load_config(our_config(job))
     admission, log, step = Admission(config), open_store(config).log, config.delivery.batch_size
     # The sink's own thread, so that the next batch is built during each fsync.
