@@ -84,6 +84,15 @@ tests:
       - { eval_time: 110m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyMessagesLost"}', value: 1 }] }
       - { eval_time: 115m, expr: *firing, exp_samples: [] }
 
+  - name: a disk that is full within three days alerts
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'nats_sinks_store_bytes{kind="free"}', values: 100000-1x30 99970-500x120 }
+    promql_expr_test:
+      - { eval_time: 70m, expr: *firing, exp_samples: [] }
+      - { eval_time: 140m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyDiskFilling"}', value: 1 }] }
+
   - name: a quarantined message alerts, and stored ones do not
     interval: 1m
     input_series:

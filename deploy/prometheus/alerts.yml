@@ -63,6 +63,13 @@ groups:
         annotations:
           summary: Messages arrive faster than they are stored.
 
+      - alert: CustodyDiskFilling
+        expr: predict_linear(nats_sinks_store_bytes{kind="free"}[6h], 3 * 86400) < 0
+        for: 1h
+        labels: { severity: warning }
+        annotations:
+          summary: At this rate the store's disk is full within three days. Add space, or compress.
+
       # Needs node_exporter's systemd collector.
       - alert: CustodyJobFailed
         expr: node_systemd_unit_state{name=~"nats-custody-(verify|retention).service", state="failed"} == 1

@@ -57,7 +57,12 @@ def _store(store: Store) -> dict[str, Any]:
                 logs.append({"log": log, "size": head.size, "root": head.tree().root(), "committed_at_ns": at_ns})
         counts.update(store.storage.counts())
     statuses = ("stored", "duplicate", "quarantined", "erased")
-    return {"counts": {status: counts.get(status, 0) for status in statuses}, "checkpoints": logs}
+    space = store.storage.space()
+    return {
+        "counts": {status: counts.get(status, 0) for status in statuses},
+        "checkpoints": logs,
+        "space": space and space._asdict(),
+    }
 
 
 def _losses(store: Store, *, offline: bool) -> tuple[dict[str, int], list[str]]:
@@ -78,7 +83,7 @@ def _losses(store: Store, *, offline: bool) -> tuple[dict[str, int], list[str]]:
 
 def status(config: Config, store: Store) -> dict[str, Any]:
     found: dict[str, Any] = dict.fromkeys(
-        ("backlog", "messages_per_second", "pulling", "counts", "checkpoints", "losses")
+        ("backlog", "messages_per_second", "pulling", "counts", "checkpoints", "space", "losses")
     )
     problems = []
     looks: list[Callable[[], dict[str, Any]]] = [lambda: asyncio.run(_consumer(config)), lambda: _store(store)]

@@ -55,6 +55,8 @@ def _lines(config: Config, place: str, found: dict[str, Any]) -> list[tuple[str,
         lines.append(("Backlog", plural(found["backlog"], "message")))
         lines.append(("Rate", f"{found['messages_per_second']:,.0f} messages/s"))
     lines.append(("Store", place))
+    if space := found["space"]:
+        lines.append(("Disk", f"{space['used_bytes'] / 1e6:,.1f} MB used, {space['free_bytes'] / 1e6:,.0f} MB free"))
     if found["counts"] is not None:
         lines.append(("Records", ", ".join(f"{count:,} {name}" for name, count in found["counts"].items())))
     if losses := found["losses"]:

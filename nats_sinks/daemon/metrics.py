@@ -78,6 +78,8 @@ class Metrics(Observer):
         self._gaps = counter("gap_messages", "Messages that left the stream unread.", "exact")
         self._healed = counter("healed_messages", "Messages that the consumer had passed, fetched from the stream.")
         self._unaccepted = gauge("unaccepted_loss_messages", "Messages that are or may be lost, and not yet accepted.")
+        # With a label, they are absent until there is a figure. A database has none.
+        self._space = gauge("store_bytes", "A file store's size, and what is left on its disk.", "kind")
         self._holding = gauge("holding", "1 while a fault holds messages up.", "destination")
         self._backlog = gauge(
             "backlog_messages", "Messages that the consumer has yet to acknowledge, over all workers."
@@ -165,6 +167,10 @@ class Metrics(Observer):
 
     def unaccepted_losses(self, count: int) -> None:
         self._unaccepted.set(count)
+
+    def space(self, used_bytes: int, free_bytes: int) -> None:
+        self._space.labels("used").set(used_bytes)
+        self._space.labels("free").set(free_bytes)
 
     def pulse(self, pulse: Pulse) -> None:
         self._connected.set(pulse.connected)

@@ -47,6 +47,9 @@ class Observer:
     def unaccepted_losses(self, count: int) -> None:
         """How many messages are or may be lost, over all runs and workers, that nobody has accepted."""
 
+    def space(self, used_bytes: int, free_bytes: int) -> None:
+        """What a file store takes on its disk, and what is left there."""
+
     def pulse(self, pulse: Pulse) -> None:
         """Twice a second, for as long as the event loop turns."""
 

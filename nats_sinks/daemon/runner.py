@@ -53,6 +53,7 @@ from nats_sinks.store.store import Store
 
 _TICK_SECONDS = 0.1
 _PULSE_SECONDS = 0.5
+_SPACE_SECONDS = 30.0
 _FINISH_SECONDS = 5.0
 _LAST_STEP_SECONDS = 2.0
 
@@ -192,7 +193,7 @@ class Runner:
             checkpoints.refuse_loop(subject, stream, self._consumer.info.filters)
             retrier = self._retrier(checkpoints.NAME)
             self._followers.append(checkpoints.CheckpointPublisher(self._connection, subject, config, retrier))
-        self._tasks.start(*(follower.follow() for follower in self._followers))
+        self._tasks.start(self._measure_space(store), *(follower.follow() for follower in self._followers))
         if config.dead_letter.active_subject:
             self._letters_sent = LettersSent(self._consumer, store.log, self._thread)
             self._tasks.start(self._letters_sent.keep_up())
@@ -296,6 +297,11 @@ class Runner:
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             await self._thread.until_done(self._destination.tick)
+
+    async def _measure_space(self, store: Store) -> None:
+        while space := await self._thread.until_done(store.log.storage.space):
+            self._observer.space(*space)
+            await asyncio.sleep(_SPACE_SECONDS)
 
     async def _look_at_consumer(self) -> None:
         """Keep the backlog known. It waits for nothing of the store's, so it goes on in an outage."""

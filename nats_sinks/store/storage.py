@@ -51,6 +51,11 @@ class Arrival(NamedTuple):
     jetstream_at_ns: int
 
 
+class Space(NamedTuple):
+    used_bytes: int
+    free_bytes: int
+
+
 class Subtrees(NamedTuple):
     """The roots of the subtrees that one batch completed. With them, one subtree can be checked without the rest."""
 
@@ -96,6 +101,10 @@ class Storage(ABC):
 
     def has_log_at(self, location: str, log: str) -> bool | None:
         """Say whether another place holds that log now. None if that cannot be seen from here."""
+        return None
+
+    def space(self) -> Space | None:
+        """Say how much the store takes, and how much is left for it. None where its own server watches that."""
         return None
 
     # The logs

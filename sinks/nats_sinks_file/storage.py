@@ -3,6 +3,7 @@
 import errno
 import logging
 import os
+import shutil
 import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -14,7 +15,7 @@ from nats_sinks.common import ranges
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.records.record import Notice, Ref, count_statuses, is_replay
-from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees
+from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Space, Span, Storage, Subtrees
 from nats_sinks_file import segments
 from nats_sinks_file.compression import differing_twins
 from nats_sinks_file.crosscheck import IndexCheck
@@ -73,6 +74,16 @@ class FileStorage(Storage):
             return False
         except OSError:
             return None
+
+    def space(self) -> Space | None:
+        with self.faults():
+            if not self.directory.exists():
+                return None
+            used = 0
+            for entry in list(os.scandir(self.directory)):
+                with suppress(FileNotFoundError):
+                    used += entry.stat().st_size
+            return Space(used, shutil.disk_usage(self.directory).free)
 
     # The logs
 

@@ -152,3 +152,12 @@ def test_archive_needs_the_setting_and_a_store(site):
     assert 'compression = "zstd"' in run(site, "archive", code=2).stderr
     site.configure(sink={"compression": "gzip"})
     assert "zstd" in run(site, "archive", code=2).stderr
+
+
+def test_status_shows_the_space_that_archive_frees(filled):
+    before = ask(filled, "status")["space"]
+    run(filled, "archive")
+    after = ask(filled, "status")["space"]
+    assert after["used_bytes"] == sum(path.stat().st_size for path in filled.store.iterdir()) < before["used_bytes"] / 4
+    assert after["free_bytes"] > 0
+    assert "MB free" in run(filled, "status").stdout
