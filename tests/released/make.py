@@ -1,7 +1,7 @@
 """Writes the sample store of a new format version. Never rewrite an old one.
 
-python -m tests.released.make v3
-python -m tests.released.make v3-postgres [the nats-sink program of that release]
+python -m tests.released.make v4
+python -m tests.released.make v4-postgres [the nats-sink program of that release]
 """
 
 import re
@@ -70,6 +70,14 @@ def _fill(site, version):
         site.cli("hold add", "--where", "body.driver=D-17", *grounds)
         site.cli("erase", "--subject", "events.personal", "--before-expiry", "--yes", *grounds)
     site.cli("retention apply", "--yes")
+    if version not in ("v1", "v2"):
+        site.publish([message(b"lost")])
+        site.api("STREAM.PURGE.EVENTS")
+        site.drain()
+        site.cli("accept-loss", *grounds)
+        if isinstance(site, FileSite):
+            site.configure(sink={"compression": "zstd"})
+            site.cli("archive")
 
 
 def _keep_state(site, target):

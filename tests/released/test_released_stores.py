@@ -148,3 +148,10 @@ def test_an_old_log_of_another_store_is_refused(request):
     shutil.copytree(HERE / "v1/store", site.store, dirs_exist_ok=True)
     for command in "verify", "export", "recover":
         assert "belongs to another store" in run(site, command, code=1).output
+
+
+def test_a_released_store_keeps_its_accepted_loss(request):
+    site = site_with(request, "v3")
+    assert list(site.store.glob("*.jsonl.zst"))
+    [loss] = ask(site, "coverage", "--offline")["losses"]
+    assert (loss["sequences"], loss["exact"], loss["accepted"]["authority"]) == ([[12, 12]], True, "sample")
