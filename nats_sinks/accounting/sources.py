@@ -97,9 +97,12 @@ class ForkCheck:
         stream, top = self._stream, min(self._top, self._stream.last)
         if stream.last_at_ns and await self._is_stored(Message(stream.last, stream.last_at_ns)):
             return Fork(stream.last, 0, why)
-        if shared := await self._last_shared(top):
-            return Fork(shared, 0, why)
+        shared = await self._last_shared(top)
+        if shared and (following := await self._next(shared + 1)) and following.sequence == shared + 1:
+            return Fork(shared, 0, why)  # Else what follows may be old too, and have left a work queue.
         if not self._same_consumer:
+            if shared:
+                return Fork(shared, top, why)
             overlaps = stream.first <= top or stream.last < self._top
             return Fork(0, 0 if overlaps and not await self._first_is_stored() else top, why)
         # A restore brought the consumer back too. What it had passed by then is old.
@@ -113,7 +116,7 @@ class ForkCheck:
             first = self._generation.first_source
             outlived = min(position, first.get("consumer_through", 0), top)
             return Fork(max(known, outlived), top, why, surely_shared_through=known)
-        return Fork(max(0, position), top, why)
+        return Fork(max(shared, position), top, why)
 
     async def _last_shared(self, top: int) -> int:
         """Bisect for the last message that the stream and the logs both have. One that was never ours lowers it."""
