@@ -17,7 +17,7 @@ from nats_sinks.errors import CustodyError
 
 _SECTIONS = {
     "Get started": ["demo", "init", "validate", "show-effective-config", "test-sink", "ddl", "keys"],
-    "Operate": ["run", "status", "quarantine", "retention", "hold", "erase", "recover", "accept-loss", "archive"],
+    "Operate": ["run", "status", "quarantine", "retention", "hold", "erase", "archive", "copy", "recover", "accept-loss"],
     "Audit": [
         "query-lineage",
         "trace",

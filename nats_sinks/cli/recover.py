@@ -10,7 +10,7 @@ from nats_sinks.store.store import Store
 @click.command()
 @with_store
 @click.option("--accept", is_flag=True, help="Go on after a restore or a lost key. `verify` reports it for ever.")
-@click.option("--moved", is_flag=True, help="This copy is the store from now on. The old place is never written again.")
+@click.option("--moved", is_flag=True, help="This copy or replica is the store from now on, in place of the old one.")
 def command(store: Store, accept: bool, moved: bool) -> None:
     """Put a store in order after a crash, a restore or a lost key.
 

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from collections.abc import Iterator
+from contextlib import nullcontext
 
 from nats_sinks.audit.retention.book import restore_holds
 from nats_sinks.audit.retention.eraser import Eraser, was_interrupted
@@ -45,7 +46,12 @@ def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]
         other = consumer and ownership.other_store(store, consumer)
     if not (other or store.saved_here()):
         store.require_logs()  # Or a mistyped path would become a new store.
-    yield from store.log.recover(consent)
+    is_promoted = consent.moved and store.storage.exists() and store.storage.is_replica()
+    with store.make_replica().promotion() if is_promoted else nullcontext():
+        done = store.log.recover(consent)
+    yield from done
+    if is_promoted:
+        yield f"{store.describe()} is no longer a replica."
     with store.log.maintenance():
         if other and consumer:
             store.log.add_notices([ownership.replacement(other, consumer)])

@@ -55,6 +55,11 @@ class Continuity:
 
     def _refuse_copy(self) -> None:
         """Writing to a copy would fork the signed log, and make the original look rolled back."""
+        if self.storage.is_replica():
+            raise IntegrityError(
+                f"{self.storage.describe()} is a replica, and only `nats-sink copy` writes to it. "
+                "If it is to replace the original, run `nats-sink recover CONFIG --moved`."
+            )
         for saved in self.identity.elsewhere:
             original = saved.locations[0]
             is_there = self.storage.has_log_at(original, saved.log)

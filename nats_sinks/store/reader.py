@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 
 from nats_sinks.common import ranges
 from nats_sinks.errors import CustodyError, IntegrityError
-from nats_sinks.ledger.commit import HINT_SIZE, Commit, decode_commit
+from nats_sinks.ledger.commit import HINT_SIZE, Commit, decode_commit, hints_of
 from nats_sinks.ledger.note import UnknownKey, Verifier
 from nats_sinks.ledger.tree import Tree
 from nats_sinks.records.record import NOTICE_PREFIX, Entry, Notice, Record, Ref, decode_entry
@@ -136,6 +136,31 @@ class Reader:
         stop = min(stop, self.heads[log].size)
         for run in self._runs(log, start, stop):
             yield run.within(start, stop)
+
+    def batches(self, log: str, after: Commit | None = None) -> Iterator[SoundBatch]:
+        """Yield the batches that follow a commit, each checked against its own signature. Any damage raises."""
+        if log in self.pinned:  # Only the head vouches for these, so all must be seen to lead to it first.
+            for _ in self._each_batch(log, after):
+                pass
+        for sound in self._each_batch(log, after):
+            self.tombstones.add(log, sound.hashed.tombstones)
+            yield sound
+
+    def _each_batch(self, log: str, after: Commit | None) -> Iterator[SoundBatch]:
+        tree, head = after.tree() if after else Tree(), self.heads[log]
+        for batch in self.storage.batches(log, tree.size, head.size) if tree.size < head.size else ():
+            sound = check_batch(tree, batch.lines, decode_commit(batch.commit or b""))
+            if not (
+                sound and sound.commit.hints == hints_of(sound.hashed.leaves) and self._is_signed(log, sound.commit)
+            ):
+                break
+            yield sound
+            tree = sound.commit.tree()
+            if tree.size >= head.size:
+                break
+        if tree != head.tree():
+            place = f"log {log} in {self.storage.describe()}"
+            raise IntegrityError(f"The batch from entry {tree.size} of {place} is damaged or absent. {VERIFY_ADVICE}.")
 
     def _runs(self, log: str, start: int, stop: int) -> Iterator[Run]:
         if start >= stop:

@@ -107,6 +107,10 @@ class Storage(ABC):
         """Say how much the store takes, and how much is left for it. None where its own server watches that."""
         return None
 
+    def is_replica(self) -> bool:
+        """Say whether the place is marked as one that only `copy` writes to."""
+        return False
+
     # The logs
 
     @abstractmethod

@@ -19,6 +19,7 @@ from nats_sinks.store.contract import Outcome, Sink
 from nats_sinks.store.identity import Identity, describe_foreign, identify, was_written_at
 from nats_sinks.store.log import Log
 from nats_sinks.store.reader import OnDamage, Reader
+from nats_sinks.store.replica import Replica
 from nats_sinks.store.state import SavedCheckpoint, State
 from nats_sinks.store.storage import Storage
 
@@ -48,6 +49,9 @@ class Store(Sink):
 
     @abstractmethod
     def make_log(self) -> Log: ...
+
+    def make_replica(self) -> Replica:
+        raise ConfigError(f"sink.type: the `{self.config.sink.type}` store cannot be a replica.")
 
     @cached_property
     def log(self) -> Log:

@@ -9,7 +9,7 @@ from typing import Any
 from nats_sinks.ledger.commit import decode_commit
 from nats_sinks.records.record import Entry, Notice, Record, Tombstone
 from nats_sinks.store.storage import CrossCheck, RawBatch, Span
-from nats_sinks_sql.rows import CommitRow, KeyRow, commit_row, derive, line_of, record_rows, tombstone_row
+from nats_sinks_sql.rows import CommitRow, KeyRow, commit_row, derive, line_of, notice_rows, record_rows, tombstone_row
 from nats_sinks_sql.schema import SUBTREE_FIELD, Row, Table
 from nats_sinks_sql.storage import SqlStorage, take_before
 
@@ -21,6 +21,8 @@ class _RowBatch(RawBatch):
     """With the rows that it was read from."""
 
     commit_row: CommitRow
+    earlier_rows: list[CommitRow] = field(default_factory=list)
+    """Of the notices before the last, in a batch of several."""
     event_rows: list[Any] = field(default_factory=list)
     key_rows: list[KeyRow] = field(default_factory=list)
 
@@ -39,6 +41,8 @@ class ColumnCheck(CrossCheck):
         self._entries: list[Entry] = []
 
     def batches(self) -> Iterator[RawBatch]:
+        source = self._schema.events.name
+        batch: _RowBatch | None = None
         for group, span in self._storage.commit_groups(self._log):
             # Keys first, and those of erased rows again, so that an erasure in between looks like no fault.
             keys = self._keys(span)
@@ -54,9 +58,20 @@ class ColumnCheck(CrossCheck):
                 ]
                 if row.notice is not None:
                     lines.append(row.notice)
-                its_keys = take_before(keys, row.tree_size, key=_BY_INDEX)
-                source = self._schema.events.name
-                yield _RowBatch(lines, row.commit, source, commit_row=row, event_rows=its_events, key_rows=its_keys)
+                if batch is None:
+                    batch = _RowBatch([], None, source, commit_row=row)
+                else:
+                    batch.earlier_rows.append(batch.commit_row)
+                    batch.commit_row = row
+                batch.lines += lines
+                batch.event_rows += its_events
+                batch.key_rows += take_before(keys, row.tree_size, key=_BY_INDEX)
+                if row.ends_batch:
+                    batch.commit = row.commit
+                    yield batch
+                    batch = None
+        if batch:
+            yield batch
 
     def _keys(self, span: Span) -> list[KeyRow]:
         """Read the keys table, less the subtrees' roots: a wrong one only slows a lookup."""
@@ -69,10 +84,15 @@ class ColumnCheck(CrossCheck):
         commit = decode_commit(batch.commit or b"")
         if not isinstance(batch, _RowBatch) or len(entries) != len(batch.lines) or commit is None:
             return
-        expected = commit_row(self._log, commit, batch.lines, entries[-1] if isinstance(entries[-1], Notice) else None)
-        # BATCH_BYTES only sizes fetches, and erasure makes it too large.
-        found = batch.commit_row._replace(batch_bytes=expected.batch_bytes)
-        yield from _differences(self._schema.commits, expected, found, batch.place(len(batch.lines)))
+        notices = [entry for entry in entries if isinstance(entry, Notice)]
+        if len(notices) == len(entries):
+            commit_rows = notice_rows(self._log, commit, batch.lines, notices)
+        else:
+            commit_rows = [commit_row(self._log, commit, batch.lines, None)]
+        for expected, found in zip(commit_rows, [*batch.earlier_rows, batch.commit_row], strict=False):
+            # BATCH_BYTES only sizes fetches, and erasure makes it too large.
+            found = found._replace(batch_bytes=expected.batch_bytes)
+            yield from _differences(self._schema.commits, expected, found, batch.place(len(batch.lines)))
         keys: Counter[Row] = Counter()
         for position, (entry, line, row) in enumerate(zip(entries, batch.lines, batch.event_rows, strict=False)):
             event, its_keys = self._rows_of(entry, line)

@@ -10,6 +10,13 @@ KNOWN_FORMATS = ("nats_sinks.sql.v1", FORMAT)
 """These have the same tables. The second adds kinds of rows, which a writer of the first must not meet."""
 
 
+def refuse_unknown_format(names: set[str], place: str) -> None:
+    """`names` are the rows of the logs table."""
+    for name in names:
+        if name.startswith(FORMAT[:-1]) and name not in KNOWN_FORMATS:
+            raise CustodyError(f"{place} has the layout {name}. Upgrade nats-custody to use it.")
+
+
 def create_statements(dialect: Dialect) -> list[str]:
     statements = []
     for table in dialect.schema:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from nats_sinks.config.model import Config
-from nats_sinks.errors import CustodyError, StoreUnavailable
+from nats_sinks.errors import StoreUnavailable
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store.continuity import Consent, Continuity
@@ -66,9 +66,7 @@ class SqlLog(Log):
 
     def _check_tables(self, *, create: bool = False) -> None:
         ddl.check_tables(self._dialect, self.storage.session, create=create)
-        for (name,) in self.storage.select(self.storage.sql.leases):
-            if name.startswith(ddl.FORMAT[:-1]) and name not in ddl.KNOWN_FORMATS:
-                raise CustodyError(f"{self.storage.describe()} has the layout {name}. Upgrade nats-custody to use it.")
+        ddl.refuse_unknown_format(self.storage.names(), self.storage.describe())
 
     @contextmanager
     def _writing(self, consent: Consent = Consent()) -> Iterator[Writer]:  # noqa: B008

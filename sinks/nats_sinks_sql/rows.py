@@ -18,6 +18,7 @@ _ID_FIELDS = frozenset(ID_FIELDS)
 _PAYLOAD_KEY = b',"payload":'
 # PostgreSQL's JSON operators fail on this escape, and one such row would break a DBA's whole query.
 _NUL_ESCAPE = b"\\u0000"
+_SIGNED_LATER = b"null"
 _NO_OPTIONAL_COLUMNS = (None,) * (6 + len(ID_FIELDS))
 
 Derived = tuple[Row, Row, bytes | None, int, int, list[Row]]
@@ -37,6 +38,10 @@ class CommitRow(NamedTuple):
     notice_kind: str | None
     notice: bytes | None
     commit: bytes
+
+    @property
+    def ends_batch(self) -> bool:
+        return self.notice is None or self.commit != _SIGNED_LATER
 
 
 class KeyRow(NamedTuple):
@@ -145,3 +150,12 @@ def commit_row(log: str, commit: Commit, lines: list[bytes], notice: Notice | No
     """A notice is a batch of its own and lives in this row, so that the events table has only messages."""
     row = CommitRow(log, commit.first, commit.size, sum(map(len, lines)), None, None, None, encode(commit))
     return row._replace(stored_at_ns=notice.stored_at_ns, notice_kind=notice.kind, notice=lines[0]) if notice else row
+
+
+def notice_rows(log: str, commit: Commit, lines: list[bytes], notices: Sequence[Notice]) -> list[CommitRow]:
+    """A file store signs several notices at once. In a replica each has its row, and the last has their commit."""
+    rows = [
+        CommitRow(log, each.log_index, each.log_index + 1, len(line), each.stored_at_ns, each.kind, line, _SIGNED_LATER)
+        for each, line in zip(notices, lines, strict=True)
+    ]
+    return [*rows[:-1], rows[-1]._replace(commit=encode(commit))]

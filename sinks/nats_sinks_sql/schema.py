@@ -40,6 +40,8 @@ MAINTENANCE = "maintenance"
 """The row of the logs table that maintenance commands lock."""
 FENCE = "fence"
 """The row of the logs table that a transaction locks if it erases, or enters a hold."""
+REPLICA, MOVED = "replica-", "moved-"
+"""Rows of the logs table, each with a number. A writer may not delete, so `moved-1` takes the mark `replica-1` off."""
 SUBTREE_FIELD = "subtree root"
 """The FIELD_NAME of rows in the keys table that hold Merkle roots. No lineage field has a space."""
 

@@ -17,7 +17,7 @@ from nats_sinks.store.chain import LOG_ID_PATTERN
 from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees
 from nats_sinks_sql.dialect import Dialect, Session
 from nats_sinks_sql.rows import CommitRow, fit, line_of, subtrees_key
-from nats_sinks_sql.schema import LOOKUP_FIELDS, SUBTREE_HEIGHT
+from nats_sinks_sql.schema import LOOKUP_FIELDS, MOVED, REPLICA, SUBTREE_HEIGHT
 from nats_sinks_sql.statements import COMMITS_PAGE, PAGE, Statements
 
 _SEQUENCES_AT_ONCE = 50_000
@@ -80,6 +80,14 @@ class SqlStorage(Storage):
             self._locations = self._locations or self.session.locations()
         return self._locations
 
+    def names(self) -> set[str]:
+        """Return the rows of the logs table: logs, locks and marks."""
+        return {name for (name,) in self.select(self.sql.leases)}
+
+    def is_replica(self) -> bool:
+        names = self.names() if self.exists() else set()
+        return any(name.startswith(REPLICA) and MOVED + name.removeprefix(REPLICA) not in names for name in names)
+
     # The logs
 
     def exists(self) -> bool:
@@ -109,18 +117,23 @@ class SqlStorage(Storage):
                 span = Span(log, position, max(position, group[-1].tree_size))
                 yield group, span
                 position = span.stop
-            if len(commits) < COMMITS_PAGE:
-                return
             first = commits[-1].first_index + 1
+            if not commits[-1].ends_batch:
+                stop = max(stop, first + 1)
+            elif len(commits) < COMMITS_PAGE:
+                return
 
     def batches(self, log: str, start: int = 0, stop: int = END) -> Iterator[RawBatch]:
+        lines: list[bytes] = []
         for group, span in self.commit_groups(log, start, stop):
             records = self._record_lines(span) if any(row.notice is None for row in group) else []
             for row in group:
-                lines = [line for _, line in take_before(records, row.tree_size, key=itemgetter(0))]
+                lines += [line for _, line in take_before(records, row.tree_size, key=itemgetter(0))]
                 if row.notice is not None:
                     lines.append(row.notice)
-                yield RawBatch(lines, row.commit, f"the table {self.dialect.options.table}")
+                if row.ends_batch:
+                    yield RawBatch(lines, row.commit, f"the table {self.dialect.options.table}")
+                    lines = []
 
     def _record_lines(self, span: Span) -> list[tuple[int, bytes]]:
         return [

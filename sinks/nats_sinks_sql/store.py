@@ -6,6 +6,7 @@ from nats_sinks.store.store import Store
 from nats_sinks_sql import ddl
 from nats_sinks_sql.dialect import Dialect
 from nats_sinks_sql.log import SqlLog
+from nats_sinks_sql.replica import SqlReplica
 from nats_sinks_sql.storage import SqlStorage
 
 
@@ -18,6 +19,9 @@ class SqlStore(Store):
 
     def make_log(self) -> SqlLog:
         return SqlLog(self.config, SqlStorage(self.dialect, writing=True))
+
+    def make_replica(self) -> SqlReplica:
+        return SqlReplica(self.dialect)
 
     def ddl(self, *, writer: str, auditor: str, retention: str) -> str:
         return ddl.script(self.dialect, writer, auditor, retention)

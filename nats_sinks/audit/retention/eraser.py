@@ -140,7 +140,7 @@ class Eraser:
         """Delete the artifacts of erased records that no other record names, also those that a crash left."""
         if artifacts := self._store.artifacts:
             with self._store.log.maintenance(), self.reader() as reader:
-                removal = artifacts.remove_condemned(self._store.log.store_id(), partial(_is_named, reader))
+                removal = artifacts.remove_condemned(self._store.log.store_id(), partial(is_named, reader))
             removal.removed += self.artifacts.removed
             self.artifacts = removal
 
@@ -167,7 +167,7 @@ class Eraser:
         return finished
 
 
-def _is_named(reader: Reader, digest: str) -> bool:
+def is_named(reader: Reader, digest: str) -> bool:
     return any(
         record.artifact and record.artifact.sha256 == digest for _, record in reader.find(ARTIFACT_FIELD, digest)
     )

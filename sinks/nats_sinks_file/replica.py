@@ -1,0 +1,151 @@
+"""The Replica contract, over a directory."""
+
+import os
+import sqlite3
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+
+from nats_sinks.common.durable import make_directory, replace_file, sync_directory, sync_found
+from nats_sinks.common.strictjson import encode
+from nats_sinks.errors import ConfigError, IntegrityError, StoreInUse
+from nats_sinks.ledger.commit import decode_commit
+from nats_sinks.store.checks import check_batch, tree_before
+from nats_sinks.store.log import Erasure
+from nats_sinks.store.reader import OnDamage, Reader
+from nats_sinks.store.replica import CopiedBatch, Replica
+from nats_sinks_file import eraser, recovery
+from nats_sinks_file.appender import Appender
+from nats_sinks_file.index import Index, index_path
+from nats_sinks_file.indexer import Indexer
+from nats_sinks_file.locks import Lock, WriterLock
+from nats_sinks_file.options import FileOptions
+from nats_sinks_file.segments import LogFiles
+from nats_sinks_file.storage import FileStorage
+
+_MARK = "replica"
+_MARK_TEXT = b"Only `nats-sink copy` writes here, until `nats-sink recover CONFIG --moved`.\n"
+
+
+class MarkedFileStorage(FileStorage):
+    def is_replica(self) -> bool:
+        with self.faults():
+            return (self.directory / _MARK).exists()
+
+
+class FileReplica(Replica):
+    storage: MarkedFileStorage
+
+    def __init__(self, options: FileOptions) -> None:
+        self._options, self._directory = options, options.directory
+        self.storage = MarkedFileStorage(options.directory)
+        self._lock: WriterLock | None = None
+        self._appending: tuple[str, Appender] | None = None
+
+    @contextmanager
+    def _daemon_lock(self) -> Iterator[None]:
+        with suppress(FileNotFoundError):
+            if (owner := (self._directory / "writer.lock").stat().st_uid) != os.geteuid() == 0:
+                raise ConfigError(f"User {owner} owns this store, and could not read root's files. Run as that user.")
+        with closing(Lock(self._directory, "daemon")) as lock:
+            if not lock.try_take():
+                raise StoreInUse(f"A daemon or another copy is writing to {self._directory}. Wait for it, or stop it.")
+            yield
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with self.storage.faults():
+            make_directory(self._directory)
+            with self._daemon_lock(), closing(WriterLock(self._directory)) as self._lock:
+                try:
+                    yield
+                finally:
+                    self._close_appender()
+
+    def begin(self) -> None:
+        if self.storage.is_replica():
+            sync_found(self._directory / _MARK)
+        else:
+            replace_file(self._directory / _MARK, [_MARK_TEXT])
+        recovery.remove_partial_files(self._directory)
+        eraser.finish_after_crash(self._directory)
+        for log in self.storage.logs():
+            self._cut_unfinished_write(log)
+        self.finish()
+        self._remove_tails()
+
+    def _cut_unfinished_write(self, log: str) -> None:
+        """Cut the log back to its last whole batch. One write has many batches, and a power cut can tear any."""
+        files = LogFiles(self._directory, log)
+        segment, indexed = files.segments[-1], self._indexed(log)
+        tail = recovery.read_tail(segment, indexed)
+        if tail.size == 0 or (tail.end == tail.size and tail.head and tail.head.size == indexed):
+            return
+        tree, end = tree_before(self.storage, log, segment.first), 0
+        for batch in files.batches(segment.first):
+            if not (batch.commit and (sound := check_batch(tree, batch.lines, decode_commit(batch.commit)))):
+                break
+            tree = sound.commit.tree()
+            end += sum(map(len, batch.lines)) + len(batch.lines) + len(batch.commit) + 1
+        if tree.size < indexed:
+            raise IntegrityError(
+                f"The replica in {self._directory} is damaged from entry {tree.size} of log {log} on. "
+                "Copy to an empty place."
+            )
+        if end < tail.size:
+            recovery.set_aside(segment, tail._replace(end=end))
+        recovery.make_durable(segment, tail._replace(batch_start=0, end=end))
+
+    def _indexed(self, log: str) -> int:
+        """Return how many entries the index covers. It is saved only once they are durable."""
+        with suppress(sqlite3.Error), Index.open(index_path(self._directory, log)) as index:
+            return index.progress().size
+        return 0
+
+    def _remove_tails(self) -> None:
+        """Delete what was cut off. The source has it, and an erasure there would not reach it here."""
+        if tails := recovery.tails_set_aside(self._directory):
+            for _, notice in Reader(self.storage, (), OnDamage.SKIP).notices("set_aside"):
+                tails.pop(notice.data.get("file", ""), None)
+            for name in tails:
+                (self._directory / name).unlink()
+            sync_directory(self._directory / recovery.SET_ASIDE)
+
+    def append(self, log: str, batches: Sequence[CopiedBatch]) -> None:
+        if self._appending is None or self._appending[0] != log:
+            self._close_appender()
+            segments = LogFiles(self._directory, log).segments
+            self._appending = log, Appender(self._options, log, segments[-1] if segments else None)
+        _, appender = self._appending
+        for sound, _ in batches:
+            appender.stage([*sound.lines, encode(sound.commit)])
+        self._check_lock()
+        appender.append(batches[0].sound.before.size)
+
+    def _check_lock(self) -> None:
+        assert self._lock is not None
+        self._lock.check_in_place()
+
+    def _close_appender(self) -> None:
+        appending, self._appending = self._appending, None
+        if appending:
+            appending[1].close()
+
+    def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
+        self._check_lock()
+        self._close_appender()  # Its segment may be replaced.
+        with closing(Indexer.current(self._directory, log)) as index:
+            eraser.erase(self._directory, log, erasures, index)
+
+    def finish(self) -> None:
+        for log in self.storage.logs():
+            Indexer.current(self._directory, log).close()
+
+    @contextmanager
+    def promotion(self) -> Iterator[None]:
+        with self.storage.faults(), self._daemon_lock():
+            with closing(WriterLock(self._directory)):
+                for log in self.storage.logs():
+                    self._cut_unfinished_write(log)
+            yield
+            (self._directory / _MARK).unlink()
+            sync_directory(self._directory)

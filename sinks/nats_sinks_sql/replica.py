@@ -1,0 +1,141 @@
+"""The Replica contract, over a database."""
+
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
+
+from nats_sinks.common import ranges
+from nats_sinks.common.strictjson import encode
+from nats_sinks.errors import StoreInUse
+from nats_sinks.records.record import Notice, Record, Tombstone
+from nats_sinks.store.log import Erasure
+from nats_sinks.store.replica import BatchRefused, CopiedBatch, Replica
+from nats_sinks_sql import ddl, rows
+from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused
+from nats_sinks_sql.schema import FENCE, MAINTENANCE, MOVED, REPLICA, SUBTREE_HEIGHT, Row
+from nats_sinks_sql.storage import SqlStorage, is_log_id
+
+# The database frees the leases of a killed process only once it sees the connection end.
+_LEASE_WAIT_SECONDS = 3
+_ERASE_ROWS = 2000
+
+
+class SqlReplica(Replica):
+    storage: SqlStorage
+
+    def __init__(self, dialect: Dialect) -> None:
+        self.storage, self._dialect, self._schema = SqlStorage(dialect, writing=True), dialect, dialect.schema
+        self._registered: set[str] = set()
+
+    def _register(self, name: str) -> None:
+        if name not in self._registered:
+            with suppress(Conflict):
+                self.storage.session.insert((self._schema.logs, [(name,)]))
+            self._registered.add(name)
+
+    def _lease(self, names: Iterable[str]) -> None:
+        deadline = time.monotonic() + _LEASE_WAIT_SECONDS
+        for name in names:
+            while not self.storage.session.try_lease(name):
+                if time.monotonic() > deadline:
+                    place = self.storage.describe()
+                    raise StoreInUse(f"A daemon or another command is writing to {place}. Wait for it, or stop it.")
+                time.sleep(0.05)
+
+    def _next_turn(self) -> int:
+        """Return the number of the mark that is on, or that would be put on now."""
+        return sum(name.startswith(MOVED) for name in self.storage.names()) + 1
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        with closing(self.storage):
+            ddl.check_tables(self._dialect, self.storage.session, create=self._dialect.options.auto_create)
+            self._registered = self.storage.names()
+            ddl.refuse_unknown_format(self._registered, self.storage.describe())
+            self._lease(filter(is_log_id, sorted(self._registered)))
+            self._register(MAINTENANCE)
+            self._lease([MAINTENANCE])
+            yield
+
+    def begin(self) -> None:
+        for name in ddl.FORMAT, FENCE, f"{REPLICA}{self._next_turn()}":
+            self._register(name)
+
+    def append(self, log: str, batches: Sequence[CopiedBatch]) -> None:
+        self._register(log)
+        events: list[Row] = []
+        keys: list[Row] = []
+        commits: list[Row] = []
+        for batch in batches:
+            if all(type(entry) is Notice for entry in batch.entries):
+                _add_notices(log, batch, keys, commits)
+            elif any(type(entry) is Notice for entry in batch.entries):
+                raise self._refusal(log, batch, "it has both records and notices.")
+            else:
+                _add_records(log, batch, events, keys, commits)
+        schema = self._schema
+        try:
+            self.storage.session.insert((schema.events, events), (schema.keys, keys), (schema.commits, commits))
+        except (Conflict, RowRefused) as error:
+            if len(batches) == 1:
+                raise self._refusal(log, batches[0], str(error)) from None
+            half = len(batches) // 2
+            self.append(log, batches[:half])
+            self.append(log, batches[half:])
+
+    def _refusal(self, log: str, batch: CopiedBatch, why: str) -> BatchRefused:
+        entries = ranges.describe([(batch.sound.before.size, batch.sound.commit.size - 1)])
+        return BatchRefused(
+            f"{self.storage.describe()} cannot hold the batch of entries {entries} of log {log}: {why} "
+            "A replica leaves nothing out, so the copy stops before that batch."
+        )
+
+    def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
+        log_id, log_index, *_, record_json = self._schema.events.columns
+        for start in range(0, len(erasures), _ERASE_ROWS):
+            tombstones = [each.tombstone for each in erasures[start : start + _ERASE_ROWS]]
+            places = [(log, each.log_index) for each in tombstones]
+            lines = [(encode(each), log, each.log_index) for each in tombstones]
+            self.storage.session.modify(
+                (self.storage.sql.erase_keys, (log_id, log_index), places),
+                (self.storage.sql.erase_event, (record_json, log_id, log_index), lines),
+            )
+
+    def finish(self) -> None:
+        """Each transaction has written all that is derived from its lines."""
+
+    def traces_of_erasure(self) -> list[str]:
+        return self.storage.session.traces_of_erasure()
+
+    @contextmanager
+    def promotion(self) -> Iterator[None]:
+        with closing(self.storage):
+            self._lease([MAINTENANCE])
+            turn = self._next_turn()
+            yield
+            self._register(f"{MOVED}{turn}")
+
+
+def _add_records(log: str, batch: CopiedBatch, events: list[Row], keys: list[Row], commits: list[Row]) -> None:
+    sound = batch.sound
+    for entry, line in zip(batch.entries, sound.lines, strict=True):
+        if isinstance(entry, Record):
+            derived = rows.derive(entry, line)
+            its_events, its_keys = rows.record_rows(log, entry.log_index, entry.stored_at_ns, [derived], [line])
+            events += its_events
+            keys += its_keys
+        elif isinstance(entry, Tombstone):
+            events.append(rows.tombstone_row(log, entry, line))
+    if sound.before.size >> SUBTREE_HEIGHT < sound.commit.size >> SUBTREE_HEIGHT:
+        _, roots = sound.before.grow(sound.hashed.leaves, SUBTREE_HEIGHT)
+        keys += rows.subtree_rows(log, sound.before.size, roots)
+    commits.append(rows.commit_row(log, sound.commit, sound.lines, None))
+
+
+def _add_notices(log: str, batch: CopiedBatch, keys: list[Row], commits: list[Row]) -> None:
+    sound, tree = batch.sound, batch.sound.before
+    notices = [entry for entry in batch.entries if isinstance(entry, Notice)]
+    commits += rows.notice_rows(log, sound.commit, sound.lines, notices)
+    for notice, leaf in zip(notices, sound.hashed.leaves, strict=True):
+        tree, roots = tree.grow([leaf], SUBTREE_HEIGHT)
+        keys += rows.subtree_rows(log, notice.log_index, roots)
