@@ -118,8 +118,8 @@ class SqlStorage(Storage):
                 yield group, span
                 position = span.stop
             first = commits[-1].first_index + 1
-            if not commits[-1].ends_batch:
-                stop = max(stop, first + 1)
+            if not commits[-1].ends_batch:  # Read on to its commit, twice as far each time.
+                stop = max(stop, min(END, first + 2 * len(commits)))
             elif len(commits) < COMMITS_PAGE:
                 return
 

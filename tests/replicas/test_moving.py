@@ -22,10 +22,12 @@ from tests.support.site import cli, message, numbered
 
 
 def test_a_store_goes_through_both_databases_and_back_and_then_grows(site, place):
+    site.add_stream("OBJ_bulk", ["$O.bulk.>"])
     keep_artifacts(site)
     expire(site)
     site.configure(
         sink={"idempotency": {"strategy": "message_id"}},
+        artifacts={"subjects": ["events.kept"]},
         encryption={"rules": [{"subject": "events.sealed", **key(1)}]},
         pre_sink_policy={"rules": [{"subject": "events.small", "max_payload_bytes": 2}]},
     )
@@ -117,7 +119,7 @@ def test_a_log_that_was_closed_after_a_lost_key_carries_over_and_stays_closed(si
 def test_a_database_finds_and_checks_each_notice_of_a_batch_of_several(site, place):
     write(site.config, tracked(60), batch=60)
     with open_store(site.config) as store:
-        store.log.add_notices([Notice.of(f"kind-{n % 3}", n=n) for n in range(600)])
+        store.log.add_notices([Notice.of(f"kind-{n % 250}", n=n) for n in range(600)])
     run(site, "hold add", "--subject", "events.>", *GROUNDS)
     copy(site, replica := place("postgres", site))
     assert_same(site, replica)
