@@ -62,7 +62,7 @@ def copy(source: Store, target: Store, progress: Progress = no_progress) -> Copi
     """Copy all that the source has now. A target that is refused is left as it was."""
     source.require_logs()
     source.is_copy = source.is_copy or source.storage.is_replica()
-    _refuse_same_place(source.storage, target.storage)
+    _refuse_same_place(source, target)
     _check_target(source, target)  # Before the lock, which makes a directory or tables.
     replica = target.make_replica()
     with replica.locked():
@@ -88,12 +88,16 @@ def copy(source: Store, target: Store, progress: Progress = no_progress) -> Copi
 # Whether the target may be written
 
 
-def _refuse_same_place(source: Storage, target: Storage) -> None:
-    if any(map(target.is_at, source.locations())):
+def _refuse_same_place(source: Store, target: Store) -> None:
+    if any(map(target.storage.is_at, source.storage.locations())):
         raise ConfigError(f"Both configs name {source.describe()}. Give the target another `sink`.")
-    ours, theirs = Path(source.locations()[0]), Path(target.locations()[0])
-    if ours.is_absolute() and (ours.is_relative_to(theirs) or theirs.is_relative_to(ours)):
+    # A database's location is no absolute path.
+    ours, theirs = Path(source.storage.locations()[0]), Path(target.storage.locations()[0])
+    state = source.state.directory.resolve()
+    if theirs.is_absolute() and (ours.is_relative_to(theirs) or theirs.is_relative_to(ours)):
         raise ConfigError(f"Of {ours} and {theirs}, one is inside the other. Give the target another `sink`.")
+    if theirs.is_absolute() and (state.is_relative_to(theirs) or theirs.is_relative_to(state / "logs")):
+        raise ConfigError(f"{theirs} would overlap the source's state directory. Give the target another `sink`.")
 
 
 def _check_target(source: Store, target: Store) -> None:

@@ -6,7 +6,7 @@ from contextlib import closing, contextmanager, suppress
 
 from nats_sinks.common import ranges
 from nats_sinks.common.strictjson import encode
-from nats_sinks.errors import StoreInUse
+from nats_sinks.errors import StoreInUse, StoreUnavailable
 from nats_sinks.records.record import Notice, Record, Tombstone
 from nats_sinks.store.log import Erasure
 from nats_sinks.store.replica import BatchRefused, CopiedBatch, Replica
@@ -49,6 +49,11 @@ class SqlReplica(Replica):
     @contextmanager
     def locked(self) -> Iterator[None]:
         with closing(self.storage):
+            if not (self._dialect.options.auto_create or self.storage.exists()):
+                raise StoreUnavailable(
+                    f"{self.storage.describe()} does not exist, or this user cannot see it. Check sink.table. "
+                    "For a new replica, set sink.auto_create or have a DBA apply `nats-sink ddl TARGET_CONFIG`."
+                )
             ddl.check_tables(self._dialect, self.storage.session, create=self._dialect.options.auto_create)
             self._registered = self.storage.names()
             ddl.refuse_unknown_format(self._registered, self.storage.describe())

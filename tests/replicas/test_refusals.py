@@ -106,12 +106,15 @@ def test_places_that_are_mistakes(site, place):
     inside.configure(sink={"directory": str(site.store / "backup")})
     assert "inside the other" in copy(site, inside, code=2)
     assert not (site.store / "backup").exists()
+    inside.configure(sink={"directory": str(site.state / "logs")})
+    assert "state directory" in copy(site, inside, code=2)
 
 
 def test_a_source_whose_key_is_unknown_needs_one(site, place):
     write(site.config, tracked(3))
     copy(site, first := with_own_state(place("file", site)))
-    assert "--key" in copy(first, second := place("file", site), code=2)
+    second = place("file", site)
+    assert "--key" in copy(first, second, code=2)
     copy(first, second, "--key", site.state / "signing.pub")
     assert not first.state.exists()
 
@@ -126,7 +129,8 @@ def test_a_damaged_batch_is_not_copied(site, place, part):
         site.edit(5, part, b'"n":6')
     else:
         segment.write_bytes(data[: at + 1] + (b"B" if data[at + 1 : at + 2] == b"A" else b"A") + data[at + 2 :])
-    assert "damaged" in copy(site, replica := place("file", site), code=1)
+    replica = place("file", site)
+    assert "damaged" in copy(site, replica, code=1)
     assert b'"stream_sequence":4,' not in b"".join(contents(replica).values())
 
 
@@ -160,5 +164,6 @@ def test_a_record_is_not_copied_without_its_artifact(site, place):
     write(site.config, [manifest(site, b"data")])
     assert "has no `artifacts`" in copy(site, bare, code=2)
     artifact_path(site, b"data").write_bytes(b"else")
-    assert "missing or was changed" in copy(site, replica := place("file", site), code=1)
+    replica = place("file", site)
+    assert "missing or was changed" in copy(site, replica, code=1)
     assert logs_of(bare) == logs_of(replica) == {}
