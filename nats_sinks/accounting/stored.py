@@ -1,6 +1,6 @@
 """Asks the store which messages of a generation it has."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
@@ -23,6 +23,11 @@ class Latest(NamedTuple):
     message: Message | None
     delivered: int
     """The present consumer is known to have made this many deliveries."""
+
+
+def _was_delivered(message: Record | Tombstone) -> bool:
+    """A healed message was not, and an erased one no longer says."""
+    return isinstance(message, Record) and message.consumer_sequence > 0
 
 
 class Stored:
@@ -75,14 +80,16 @@ class Stored:
             low, high = starts.get(log, 0), size
             while low < high:
                 middle = (low + high + 1) // 2
-                found = self._last_messages(Span(log, low, middle))
-                records = [each for each in found if isinstance(each, Record) and each.consumer_sequence]
+                found = self._last_messages(Span(log, low, middle), _was_delivered)
+                records = [each for each in found if isinstance(each, Record)]
                 early = [each.stream_sequence for each in records if each.consumer_sequence <= deliveries]
                 highest = max([highest, *early])
                 low, high = (middle, high) if len(early) == len(records) else (low, middle - 1)
         return highest
 
-    def _last_messages(self, within: Span) -> list[Record | Tombstone]:
+    def _last_messages(
+        self, within: Span, test: Callable[[Record | Tombstone], bool] = lambda each: True
+    ) -> list[Record | Tombstone]:
         reader, generation, log = self._reader, self._generation, within.log
         for span in islice(windows_backwards(within), _LAST_WINDOWS):
             entries = (entry for lines in reader.read(span) for _, entry in reader.decode(log, lines))
@@ -91,6 +98,7 @@ class Stored:
                 each
                 for each in messages
                 if each.stream == generation.stream
+                and test(each)
                 and generation.has(Arrival(log, each.log_index, each.stream_sequence, each.jetstream_at_ns))
             ]
             if ours:

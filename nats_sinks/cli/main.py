@@ -17,7 +17,18 @@ from nats_sinks.errors import CustodyError
 
 _SECTIONS = {
     "Get started": ["demo", "init", "validate", "show-effective-config", "test-sink", "ddl", "keys"],
-    "Operate": ["run", "status", "quarantine", "retention", "hold", "erase", "archive", "copy", "recover", "accept-loss"],
+    "Operate": [
+        "run",
+        "status",
+        "quarantine",
+        "retention",
+        "hold",
+        "erase",
+        "archive",
+        "copy",
+        "recover",
+        "accept-loss",
+    ],
     "Audit": [
         "query-lineage",
         "trace",

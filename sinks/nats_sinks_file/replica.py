@@ -13,31 +13,24 @@ from nats_sinks.store.checks import check_batch, tree_before
 from nats_sinks.store.log import Erasure
 from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.replica import CopiedBatch, Replica
-from nats_sinks_file import eraser, recovery
+from nats_sinks_file import compression, eraser, recovery
 from nats_sinks_file.appender import Appender
 from nats_sinks_file.index import Index, index_path
 from nats_sinks_file.indexer import Indexer
 from nats_sinks_file.locks import Lock, WriterLock
 from nats_sinks_file.options import FileOptions
 from nats_sinks_file.segments import LogFiles
-from nats_sinks_file.storage import FileStorage
+from nats_sinks_file.storage import REPLICA_MARK, FileStorage
 
-_MARK = "replica"
 _MARK_TEXT = b"Only `nats-sink copy` writes here, until `nats-sink recover CONFIG --moved`.\n"
 
 
-class MarkedFileStorage(FileStorage):
-    def is_replica(self) -> bool:
-        with self.faults():
-            return (self.directory / _MARK).exists()
-
-
 class FileReplica(Replica):
-    storage: MarkedFileStorage
+    storage: FileStorage
 
     def __init__(self, options: FileOptions) -> None:
         self._options, self._directory = options, options.directory
-        self.storage = MarkedFileStorage(options.directory)
+        self.storage = FileStorage(options.directory)
         self._lock: WriterLock | None = None
         self._appending: tuple[str, Appender] | None = None
 
@@ -63,10 +56,11 @@ class FileReplica(Replica):
 
     def begin(self) -> None:
         if self.storage.is_replica():
-            sync_found(self._directory / _MARK)
+            sync_found(self._directory / REPLICA_MARK)
         else:
-            replace_file(self._directory / _MARK, [_MARK_TEXT])
+            replace_file(self._directory / REPLICA_MARK, [_MARK_TEXT])
         recovery.remove_partial_files(self._directory)
+        compression.finish_after_crash(self._directory)
         eraser.finish_after_crash(self._directory)
         for log in self.storage.logs():
             self._cut_unfinished_write(log)
@@ -78,7 +72,11 @@ class FileReplica(Replica):
         files = LogFiles(self._directory, log)
         segment, indexed = files.segments[-1], self._indexed(log)
         tail = recovery.read_tail(segment, indexed)
-        if tail.size == 0 or (tail.end == tail.size and tail.head and tail.head.size == indexed):
+        if (
+            segment.is_compressed
+            or tail.size == 0
+            or (tail.end == tail.size and tail.head and tail.head.size == indexed)
+        ):
             return
         tree, end = tree_before(self.storage, log, segment.first), 0
         for batch in files.batches(segment.first):
@@ -139,6 +137,11 @@ class FileReplica(Replica):
     def finish(self) -> None:
         for log in self.storage.logs():
             Indexer.current(self._directory, log).close()
+        if self._options.compression == "zstd":
+            for segment in compression.uncompressed_segments(self._directory):
+                with closing(compression.Copy(segment)) as copy:
+                    self._check_lock()
+                    copy.put_in_place()
 
     @contextmanager
     def promotion(self) -> Iterator[None]:
@@ -147,5 +150,5 @@ class FileReplica(Replica):
                 for log in self.storage.logs():
                     self._cut_unfinished_write(log)
             yield
-            (self._directory / _MARK).unlink()
+            (self._directory / REPLICA_MARK).unlink()
             sync_directory(self._directory)

@@ -32,6 +32,8 @@ from nats_sinks_file.index import (
 from nats_sinks_file.indexer import Indexer, matches_log
 from nats_sinks_file.segments import LogFiles
 
+REPLICA_MARK = "replica"
+
 logger = logging.getLogger(__name__)
 
 
@@ -74,6 +76,10 @@ class FileStorage(Storage):
             return False
         except OSError:
             return None
+
+    def is_replica(self) -> bool:
+        with self.faults():
+            return (self.directory / REPLICA_MARK).exists()
 
     def space(self) -> Space | None:
         with self.faults():

@@ -5,7 +5,7 @@ from nats_sinks.errors import ConfigError
 from nats_sinks.store.store import Store
 from nats_sinks_file.log import FileLog
 from nats_sinks_file.options import FileOptions
-from nats_sinks_file.replica import FileReplica, MarkedFileStorage
+from nats_sinks_file.replica import FileReplica
 from nats_sinks_file.storage import FileStorage
 
 
@@ -19,7 +19,7 @@ class FileStore(Store):
                 raise ConfigError(f"ledger.{key}: is inside sink.directory, which it must vouch for. Move it out.")
 
     def make_storage(self) -> FileStorage:
-        return MarkedFileStorage(self.options.directory)
+        return FileStorage(self.options.directory)
 
     def make_log(self) -> FileLog:
         return FileLog(self.config, self.options, self.make_storage())

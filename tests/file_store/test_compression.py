@@ -1,5 +1,6 @@
 """A compressed store has the same lines, and every command gives the same answers."""
 
+import json
 import shutil
 import subprocess
 
@@ -161,3 +162,17 @@ def test_status_shows_the_space_that_archive_frees(filled):
     assert after["used_bytes"] == sum(path.stat().st_size for path in filled.store.iterdir()) < before["used_bytes"] / 4
     assert after["free_bytes"] > 0
     assert "MB free" in run(filled, "status").stdout
+
+
+def test_a_compressed_store_is_copied_to_a_compressed_replica(filled):
+    run(filled, "archive")
+    settings = {**filled.settings, "sink": filled.settings["sink"] | {"directory": "replica", "segment_bytes": 1}}
+    (replica := filled.directory / "replica.json").write_text(json.dumps(settings))
+    invoke("copy", filled.path, replica)
+    write(filled.config, numbered(3), start=2000)
+    invoke("copy", filled.path, replica)
+    assert list((filled.directory / "replica").glob("*.jsonl.zst"))
+    run(filled, "erase", "--where", "track_id=T-0400", "--yes", *GROUNDS)
+    invoke("copy", filled.path, replica)
+    assert invoke("export", replica).stdout == run(filled, "export").stdout
+    invoke("verify", replica)
