@@ -27,7 +27,7 @@ SHAPES = [
     Shape("postgres", 2, True, "max_msgs", "limits"),
 ]
 _FAULTS_IN_TRIAL = 10
-_AT_ONCE = 3
+_AT_ONCE = 4
 _RECORDING_SECONDS = 25
 
 
