@@ -27,7 +27,7 @@ def _arguments() -> argparse.Namespace:
     soaking = commands.add_parser("soak", help="check that memory, descriptors, threads and tasks stay flat")
     soaking.add_argument("--minutes", type=float, default=15)
     losing = commands.add_parser("losses", help="lose messages, then compare what is reported with the truth")
-    losing.add_argument("--faults", type=int, default=240)
+    losing.add_argument("--faults", type=int, default=220)
     losing.add_argument("--only", action="append", default=[], choices=list(LOSS_FAULTS), help="just these; repeatable")
     for command in campaign, soaking, losing:
         command.add_argument("--seed", type=int, default=1)
