@@ -11,6 +11,25 @@ settings.register_profile("quick", derandomize=True, max_examples=150, deadline=
 settings.load_profile("quick")
 
 
+# The Oracle rig is slow, and these test logic that it shares with PostgreSQL.
+_LONG_ON_ORACLE = {
+    "test_a_restored_store_stops_the_daemon_until_that_is_accepted",
+    "test_three_workers_killed_at_random_store_each_message_once",
+    "test_a_store_grows_in_a_database_and_its_old_place_follows",
+    "test_a_redelivery_brings_nothing_back_and_sends_no_letter",
+    "test_a_target_that_is_being_written",
+    "test_blanked_deleted_and_added_rows_are_noticed",
+    "test_dropped_tables_are_made_again_only_once_the_loss_is_accepted",
+}
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.originalname in _LONG_ON_ORACLE and item.name.endswith("[oracle]"):
+            item.add_marker(pytest.mark.long)
+
+
 @pytest.fixture(autouse=True)
 def private_environment(tmp_path, monkeypatch):
     """No test may touch the user's own state directory or server."""

@@ -239,4 +239,6 @@ class FileStorage(Storage):
 
     def strays(self) -> list[str]:
         with self.faults():
+            if not self.directory.exists():
+                return []
             return [str(path) for path in (*segments.stray_files(self.directory), *differing_twins(self.directory))]

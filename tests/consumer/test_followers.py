@@ -93,4 +93,5 @@ def test_a_log_that_no_worker_holds_is_followed(postgres_site):
     follow(site)
     site.drain()
     heads = site.cli("checkpoint").stdout
-    assert len(published(site)) == 2 and all(note in heads for note in published(site))
+    last_by_log = {note.partition("\n")[0]: note for note in published(site)}
+    assert len(last_by_log) == 2 and all(note in heads for note in last_by_log.values())

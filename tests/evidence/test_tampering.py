@@ -102,7 +102,7 @@ HARMS = {
 
 def test_each_harm_is_named_before_and_after_a_restart_and_stops_retention(any_site, monkeypatch):
     site = any_site
-    monkeypatch.setattr(appender.Appender, "_is_full", lambda self: self._size > 0)
+    monkeypatch.setattr(appender.Appender, "is_full", lambda self: self._size > 0)
     write(site.config, tracked(12))
     site.configure(retention={"rules": [{"keep": "0s"}]})
     evidence = "--key", save(site, "key", "keys show"), "--checkpoint", save(site, "kept", "checkpoint")

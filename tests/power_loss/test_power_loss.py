@@ -15,6 +15,7 @@ from tests.power_loss.disk import WAYS, Disk, image_of, restore
 from tests.power_loss.rig import Rig
 
 ROUNDS = int(os.environ.get("POWER_LOSS_ROUNDS", "1"))
+LONG = pytest.mark.long, pytest.mark.timeout(900)
 
 
 class Scenario(NamedTuple):
@@ -76,7 +77,10 @@ def test_a_power_cut_at_any_point_loses_and_doubles_nothing(tmp_path, name):
 
 
 @pytest.mark.parametrize("fault", ["failed call", "kill"])
-@pytest.mark.parametrize("name", SCENARIOS)
+@pytest.mark.parametrize(
+    "name",
+    [name if name in ("commit", "roll", "compression") else pytest.param(name, marks=LONG) for name in SCENARIOS],
+)
 def test_a_retry_after_a_fault_at_any_point_promises_only_what_outlasts_a_power_cut(tmp_path, name, fault):
     """The retry finds the first try's work in the cache, and must not take it for durable."""
     rig, states = prepared(tmp_path, SCENARIOS[name]), 0

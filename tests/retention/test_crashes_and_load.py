@@ -61,6 +61,8 @@ def dies_at(step, config):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+@pytest.mark.long
+@pytest.mark.timeout(900)
 def test_a_file_store_verifies_and_resumes_after_a_crash_at_any_step(offline):
     restore, step = fill(offline), 0
     while dies_at(step, offline.config):

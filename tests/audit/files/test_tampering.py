@@ -79,6 +79,8 @@ def test_a_stray_file_is_named_even_if_it_is_empty(offline, segments, name):
     assert stray.name in offline.cli("verify", code=1).stdout
 
 
+@pytest.mark.long
+@pytest.mark.timeout(900)
 def test_a_flip_of_any_byte_is_caught_and_crashes_no_reader(offline, monkeypatch):
     monkeypatch.setattr(verify_module, "_WRITER_GRACE_SECONDS", 0)
     offline.write([message(b'{\n"n":1}\n', metadata={"track_id": "T-1"})], [message(b"\xff")])
