@@ -112,10 +112,10 @@ class ForkCheck:
         elif position < stream.first:  # It has jumped over what the stream dropped since.
             known = await self._on_store(lambda: self._stored.position_after(self._look.consumer.delivered))
             known = min(position, max(known, self._generation.first_sequence - 1))
-            # A consumer that outlived its stream passed on without deliveries, so its count says less.
-            first = self._generation.first_source
-            outlived = min(position, first.get("consumer_through", 0), top)
-            return Fork(max(known, outlived), top, why, surely_shared_through=known)
+            # Healed messages were not delivered, so the count of deliveries says nothing of them.
+            marked = await self._on_store(lambda: self._stored.watermark_after(self._look.consumer.delivered))
+            likely = min(position, max(marked, self._generation.first_source.get("consumer_through", 0)))
+            return Fork(max(known, likely), top, why, surely_shared_through=known)
         return Fork(max(shared, position), top, why)
 
     async def _last_shared(self, top: int) -> int:

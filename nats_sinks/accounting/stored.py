@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from nats_sinks.accounting.generations import Generation, Message
+from nats_sinks.accounting.generations import WATERMARK, Generation, Message
 from nats_sinks.accounting.look import same_consumer
 from nats_sinks.common import ranges
 from nats_sinks.common.ranges import Range
@@ -85,6 +85,16 @@ class Stored:
                 early = [each.stream_sequence for each in records if each.consumer_sequence <= deliveries]
                 highest = max([highest, *early])
                 low, high = (middle, high) if len(early) == len(records) else (low, middle - 1)
+        return highest
+
+    def watermark_after(self, deliveries: int) -> int:
+        """Return the last watermark from when the present consumer had made no more than that many deliveries."""
+        highest, starts = 0, self._generation.source.get("sizes", {})
+        for log, size in self._reader.sizes.items():
+            for _, notice in self._reader.notices_backwards(WATERMARK, Span(log, starts.get(log, 0), size)):
+                if notice.data["generation"] == self._generation.id and notice.data["delivered"] <= deliveries:
+                    highest = max(highest, notice.data["through"])
+                    break
         return highest
 
     def _last_messages(
