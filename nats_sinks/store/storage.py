@@ -155,6 +155,10 @@ class Storage(ABC):
     def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
         """Yield the messages with these sequences, erased ones too, but not their replays."""
 
+    def stored_before(self, log: str, time_ns: int) -> list[Span]:
+        """Return, in order, spans that hold every record which was stored by then and is not erased."""
+        return [Span(log, 0, END)]
+
     @abstractmethod
     def subtrees(self, log: str, index: int) -> Subtrees | None:
         """Return the roots that were kept for the batch of that entry, if any were."""
