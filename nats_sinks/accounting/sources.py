@@ -69,7 +69,7 @@ class ForkCheck:
         return (self._stream.created_ns or 0) > parse_time(self._generation.source["created"])
 
     async def _is_stored(self, message: Message) -> bool:
-        return message.at_ns in await self._on_store(lambda: self._stored.times(message.sequence))
+        return bool(await self._on_store(lambda: self._stored.has(message)))
 
     async def _first_is_stored(self) -> bool:
         return await self._is_stored(Message(self._stream.first, self._stream.first_at_ns or 0))

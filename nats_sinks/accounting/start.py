@@ -51,5 +51,5 @@ def _whole_through(stored: Stored, generation: Generation) -> Message:
     mark = generation.mark
     for first, last in stored.between(mark.through + 1, END)[:1]:
         if first == mark.through + 1:
-            return Message(last, max(stored.times(last)))
+            return Message(last, max(stored.earliest_times(last)))
     return Message(mark.through, mark.at_ns)

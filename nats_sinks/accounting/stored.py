@@ -52,8 +52,18 @@ class Stored:
         found = [span for first, last in clusters for span in self.between(first, last - _NEAR)]
         return ranges.within(found, sequences)
 
-    def times(self, sequence: int) -> set[int]:
-        return {each.jetstream_at_ns for each in self._arrivals(sequence, sequence)}
+    def _windows(self, sequence: int) -> list[tuple[int, int]]:
+        return list(map(self._reader.storage.published_between, self._arrivals(sequence, sequence)))
+
+    def has(self, message: Message) -> bool:
+        return any(earliest <= message.at_ns <= latest for earliest, latest in self._windows(message.sequence))
+
+    def earliest_times(self, sequence: int) -> list[int]:
+        """Return when the messages with that sequence were published. For an erased one, it may have been later."""
+        return [earliest for earliest, _ in self._windows(sequence)]
+
+    def latest_times(self, sequence: int) -> list[int]:
+        return [each.jetstream_at_ns for each in self._arrivals(sequence, sequence)]
 
     def latest(self) -> Latest:
         """Return the highest message, or one nearly so: it reads the watermark and the end of each log."""

@@ -158,8 +158,8 @@ class Tail:
     def loss(self, stored: Stored, sequences: list[Range], *, exact: bool) -> Loss:
         """Date lost messages by their neighbours."""
         (first, _), (_, last), stream = sequences[0], sequences[-1], self.look.stream
-        after_ns = max([self._published_after(first - 1), *stored.times(first - 1)])
-        later = [stream.first_at_ns if last < stream.first else None, *stored.times(last + 1)]
+        after_ns = max([self._published_after(first - 1), *stored.earliest_times(first - 1)])
+        later = [stream.first_at_ns if last < stream.first else None, *stored.latest_times(last + 1)]
         before_ns = min(filter(None, later), default=self.look.at_ns)
         times = min(after_ns, before_ns), max(after_ns, before_ns)  # A clock may have stepped back.
         return Loss(self.generation.stream, self.generation.id, sequences, exact, *times)

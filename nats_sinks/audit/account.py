@@ -188,7 +188,7 @@ def _holes_of_version_1(account: Account) -> list[Loss]:
         found = stored.between(generation.first_sequence, successor.first_sequence - 1 if is_same else END)
         known = [*found, *account.history.in_gaps(generation)]
         if found and (holes := ranges.holes(generation.first_sequence, found[-1][1], known)):
-            after_ns = max(stored.times(holes[0][0] - 1), default=generation.mark.at_ns)
-            before_ns = max(stored.times(holes[-1][1] + 1), default=successor.mark.at_ns)
+            after_ns = max(stored.earliest_times(holes[0][0] - 1), default=generation.mark.at_ns)
+            before_ns = max(stored.latest_times(holes[-1][1] + 1), default=successor.mark.at_ns)
             losses.append(Loss(generation.stream, generation.id, holes, True, after_ns, before_ns))
     return losses

@@ -39,11 +39,16 @@ class Bundle(Struct, tag_field="schema", tag="nats_sinks.proof.v1", forbid_unkno
 
 
 def make_bundle(reader: Reader, refs: Sequence[Ref], earlier_notes: Sequence[str] = ()) -> Bundle:
-    """Prove entries, and growth from earlier checkpoints. An erased record is proved by its tombstone and receipt."""
+    """Prove entries, and growth from earlier checkpoints.
+
+    An erased record is proved by its tombstone and receipt; one that has shrunk, by the receipt alone.
+    """
     lines = {ref: reader.line(ref) for ref in refs}
-    for entry in map(decode_entry, list(lines.values())):
-        if isinstance(entry, Tombstone):
+    for ref, line in list(lines.items()):
+        if isinstance(entry := decode_entry(line), Tombstone):
             lines[entry.receipt] = reader.line(entry.receipt)
+            if not entry.leaf_hash:
+                del lines[ref]
     heads = reader.signed_heads()
     roots = {log: SubtreeRoots(reader.storage, log) for log in heads}
     bundle = Bundle([], [])

@@ -22,7 +22,8 @@ def locate(batch: RawBatch, leaves: list[bytes], commit: Commit, start: int) -> 
         found.append(Damage(f"before {batch.place(0)}", start, commit.first - 1, "removed"))
     elif commit.first < start:
         found.append(Damage(batch.place(0), commit.first, commit.size - 1, "repeated or out of order"))
-    found += _compare_hints(batch, leaves, commit)
+    if bytes(2 * HINT_SIZE) not in commit.hints:  # A run of erased records has no hints.
+        found += _compare_hints(batch, leaves, commit)
     return found or [Damage(batch.place(0), start, commit.size - 1, "changed, somewhere in this batch")]
 
 

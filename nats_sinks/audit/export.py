@@ -6,13 +6,14 @@ from typing import BinaryIO
 from urllib.parse import quote
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.search import DAMAGED_CONTENT, damaged_record
 from nats_sinks.common.durable import open_private
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import ConfigError
-from nats_sinks.records.record import Record, Tombstone
+from nats_sinks.records.record import RangeTombstone, Record, Tombstone
 
 Rows = Iterable[tuple[str, bytes, Record | Tombstone]]
 
@@ -61,11 +62,16 @@ def decrypted(rows: Rows, keys: ReaderKeys) -> Iterator[tuple[str, bytes, Record
         yield log, line if plain is entry else encode(plain), plain
 
 
+def _shown(line: bytes, entry: Record | Tombstone) -> bytes:
+    """Leave out a range tombstone's hashes, which depend on how far this copy of the store has shrunk."""
+    return encode(replace(entry, leaf_hash=b"", subtree_hash=b"")) if type(entry) is RangeTombstone else line
+
+
 def write_lines(rows: Rows, output: BinaryIO, *, wire: bool) -> int:
     count, pending = 0, bytearray()
     try:
         for count, (_, line, entry) in enumerate(rows, 1):  # noqa: B007
-            pending += encode(wire_of(entry)) if wire else line
+            pending += encode(wire_of(entry)) if wire else _shown(line, entry)
             pending += b"\n"
             if len(pending) > _WRITE_BYTES:
                 output.write(pending)
@@ -89,5 +95,5 @@ def write_files(rows: Rows, directory: Path) -> int:
             Path(made := folder).mkdir(0o700, exist_ok=True)
         name = f"{folder}/{entry.stream_sequence:012d}-{entry.jetstream_at_ns}.json"
         with open(name, "wb", opener=open_private) as file:
-            file.write(line + b"\n")
+            file.write(_shown(line, entry) + b"\n")
     return count

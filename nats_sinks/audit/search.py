@@ -167,7 +167,7 @@ class Search:
         rows: list[Row] = [
             (log, line, entry)
             for line, entry in self.reader.decode(log, lines)
-            if type(entry) is Record or (type(entry) is Tombstone and not entry.replayed)
+            if type(entry) is Record or (isinstance(entry, Tombstone) and not entry.replayed)
         ]
         if any([entry.status != "stored" for _, _, entry in rows]) and self.superseded:  # noqa: C419
             return [(log, line, entry) for _, line, entry in rows if Ref(log, entry.log_index) not in self.superseded]

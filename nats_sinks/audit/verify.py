@@ -12,7 +12,7 @@ from nats_sinks.audit.retention import review
 from nats_sinks.audit.retention.book import KINDS, Book
 from nats_sinks.audit.search import Progress, no_progress
 from nats_sinks.errors import CustodyError
-from nats_sinks.ledger.commit import Commit, decode_commit, hints_of, log_of
+from nats_sinks.ledger.commit import Commit, decode_commit, log_of
 from nats_sinks.ledger.note import Checkpoint, UnknownKey, Verifier, verify_note
 from nats_sinks.ledger.tree import Tree
 from nats_sinks.records.record import Artifact, Entry, Notice, Record, Ref, Tombstone, decode_entry
@@ -170,12 +170,11 @@ class _LogCheck:
             for damage in locate(batch, hash_lines(batch.lines).leaves, commit, start):
                 self._fault(damage.place, damage.what, damage.first, damage.last)
             return
-        leaves = sound.hashed.leaves
         self._verifier.tombstones.add(self._log, sound.hashed.tombstones)
-        if commit.first > start and commit.hints and commit.hints == hints_of(leaves[commit.first - start :]):
+        if commit.first > start and commit.hints and sound.hashed.has_hints(commit.hints, commit.first - start):
             place = f"before {batch.place(commit.first - start)}"
             self._fault(place, "their commit was removed", start, commit.first - 1)
-        elif commit.hints != hints_of(leaves):
+        elif not sound.hashed.has_hints(commit.hints):
             self._fault(commit_place, "the commit was edited", start, commit.size - 1)
         for at, lines in in_parts(batch.lines):
             for what in self._cross_check.check(batch, at, self._read(batch, start, at, lines, trusted)):

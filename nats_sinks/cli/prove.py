@@ -40,7 +40,8 @@ def command(
 ) -> None:
     """Write a proof that chosen records are in the signed log.
 
-    The bundle holds those records whole, and nothing of any other. `verify-proof` checks it offline.
+    The bundle holds those records whole, and nothing of any other. For an erased record it holds the receipt.
+    `verify-proof` checks it offline.
 
     \b
     Examples:

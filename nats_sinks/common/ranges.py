@@ -1,6 +1,6 @@
 """Sets of sequence numbers, as sorted lists of inclusive (first, last) pairs."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 Range = tuple[int, int]
 
@@ -46,6 +46,21 @@ def within(ranges: Iterable[Range], others: Iterable[Range]) -> list[Range]:
 
 def count(ranges: Iterable[Range]) -> int:
     return sum(last - first + 1 for first, last in ranges)
+
+
+def to_steps(rising: Iterable[int]) -> list[int]:
+    """Encode numbers as how many to skip and how many to take, by turns: 5, 6, 7, 9 is [5, 3, 1, 1]."""
+    steps, position = list[int](), 0
+    for first, last in from_numbers(rising):
+        steps += first - position, last - first + 1
+        position = last + 1
+    return steps
+
+
+def from_steps(steps: list[int]) -> Iterator[int]:
+    position = 0
+    for skip, take in zip(steps[::2], steps[1::2], strict=True):
+        yield from range(position + skip, position := position + skip + take)
 
 
 def describe(ranges: list[Range], limit: int = 5) -> str:

@@ -212,7 +212,7 @@ class _Pass:
         self._reader.finish()  # It raises for a tombstone that no receipt covers.
         for batch in group:
             for entry in batch.entries:
-                if type(entry) is Tombstone:
+                if isinstance(entry, Tombstone):
                     self._note_tombstone(entry)
                 elif type(entry) is Record and entry.artifact and entry.status != "quarantined":
                     self._artifacts.copy(Ref(log, entry.log_index), entry.artifact, entry.stored_at_ns)
@@ -258,12 +258,12 @@ class _Pass:
         # Later entries are read in this pass, so they come as tombstones if they are any.
         indexes = [item.log_index for item in receipts.items_of(receipt, log) if item.log_index < self._start_of(log)]
         spans = [Span(log, first, last + 1) for first, last in ranges.from_numbers(indexes)]
-        tombstones = {each.log_index: each for _, each in _read(self._reader, spans) if type(each) is Tombstone}
+        tombstones = {each.log_index: each for _, each in _read(self._reader, spans) if isinstance(each, Tombstone)}
         self._reader.finish()
         for line, entry in _read(Reader(self._replica.storage, ()), spans if tombstones else []):
             if type(entry) is Record and (tombstone := tombstones.get(entry.log_index)):
                 self._note_tombstone(tombstone)
-                yield log, Erasure(Doomed.of(log, line, entry, "").record, tombstone)
+                yield log, Doomed.of(log, line, entry, "").erasure(receipts.Item.of(tombstone), tombstone.receipt)
 
     def _erase(self, pending: list[tuple[str, Erasure]]) -> None:
         # Two receipts can name one record.

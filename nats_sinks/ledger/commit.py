@@ -9,6 +9,7 @@ from nats_sinks.common.strictjson import NOT_JSON, encode
 from nats_sinks.ledger.note import Checkpoint, Signer, Verifier, verify_note
 from nats_sinks.ledger.tree import HASH_SIZE, Tree
 
+COMMIT_PREFIX = b'{"schema":"nats_sinks.commit.'
 HINT_SIZE = 4
 _ORIGIN_PREFIX = "nats-custody/"
 

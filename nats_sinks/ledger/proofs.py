@@ -67,6 +67,8 @@ def verify_consistency(old_size: int, size: int, hashes: Sequence[bytes], old_ro
     old = new = old_root
     if old_size < size:
         old, *hashes = [old_root] * (old_size.bit_count() == 1) + list(hashes) or [b""]
+        if len(old) != HASH_SIZE:
+            raise ValueError("the proof is too short, or has a malformed hash")
         new, node, last = old, old_size - 1, size - 1
         while node & 1:
             node, last = node >> 1, last >> 1

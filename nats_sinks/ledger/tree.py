@@ -21,6 +21,9 @@ def leaf_hashes(lines: Iterable[bytes]) -> list[bytes]:
 
 
 def node_hash(left: bytes, right: bytes) -> bytes:
+    """An erased subtree is given as its root and then empty leaves, so an empty right side passes the left up."""
+    if not right:
+        return left
     state = _start_node()
     state.update(left + right)
     return state.digest()

@@ -204,6 +204,17 @@ class Tombstone(Struct, tag_field="schema", tag="nats_sinks.erased.v1", gc=False
     receipt: Ref
 
 
+class RangeTombstone(Tombstone, tag="nats_sinks.erased.v2", gc=False):
+    """One of many that were erased together. It keeps so little of its own that a run of them can shrink.
+
+    Its message was published between `earliest_ns` and `jetstream_at_ns`. Once it has shrunk, `leaf_hash` is empty.
+    """
+
+    earliest_ns: int
+    subtree_hash: bytes = b""
+    """Once it has shrunk: the root of a subtree of erased records, if it is the first of them."""
+
+
 class Notice(Struct, tag_field="schema", tag="nats_sinks.notice.v1", gc=False):
     """An entry that is no message: a gap, a key change, a hold, an erasure receipt."""
 
@@ -224,8 +235,14 @@ def is_replay(message: Record | Tombstone) -> bool:
     return message.replayed if isinstance(message, Tombstone) else message.replay_of is not None
 
 
+def published_between(message: Record | Tombstone) -> tuple[int, int]:
+    """Return the earliest and the latest JetStream time that the message can have."""
+    earliest_ns = message.earliest_ns if type(message) is RangeTombstone else message.jetstream_at_ns
+    return earliest_ns, message.jetstream_at_ns
+
+
 _decode_record = msgspec.json.Decoder(Record).decode
-_decode = msgspec.json.Decoder(Entry).decode
+_decode = msgspec.json.Decoder(Entry | RangeTombstone).decode
 
 
 def decode_entry(line: bytes) -> Entry | None:
@@ -255,6 +272,6 @@ def count_statuses(entries: Iterable[Entry]) -> Counter[str]:
             counts[entry.status] += 1
             if entry.replay_of:
                 counts["quarantined"] -= 1
-        elif type(entry) is Tombstone and not entry.replayed:
+        elif isinstance(entry, Tombstone) and not entry.replayed:
             counts["erased"] += 1
     return counts

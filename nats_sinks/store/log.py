@@ -41,6 +41,8 @@ class Log(Destination):
 
     is_shared: ClassVar[bool] = False
     """Whether several daemons can write to the store at once, each to a log of its own."""
+    shrinks_runs: ClassVar[bool] = False
+    """Whether it frees the space of range tombstones, and knows a redelivery by one."""
 
     def __init__(self, config: Config, storage: Storage) -> None:
         """`storage` is the log's own, and sees what it has just written."""
@@ -87,7 +89,8 @@ class Log(Destination):
         stream, sequence, at_ns = delivery
         sizes = self.reader().sizes
         found = self.storage.arrivals(stream, sequence, sequence)
-        return any(each.jetstream_at_ns == at_ns and each.log_index < sizes.get(each.log, 0) for each in found)
+        windows = (self.storage.published_between(each) for each in found if each.log_index < sizes.get(each.log, 0))
+        return any(earliest <= at_ns <= latest for earliest, latest in windows)
 
     def reader(self) -> Reader:
         """Open a reader for the writer's own notices. It passes over damage, which must not stop new messages."""

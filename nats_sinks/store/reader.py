@@ -5,13 +5,15 @@ from enum import Enum, auto
 from itertools import chain
 from typing import NamedTuple, Self
 
+from msgspec.structs import replace
+
 from nats_sinks.common import ranges
 from nats_sinks.errors import CustodyError, IntegrityError
-from nats_sinks.ledger.commit import HINT_SIZE, Commit, decode_commit, hints_of
+from nats_sinks.ledger.commit import HINT_SIZE, Commit, decode_commit
 from nats_sinks.ledger.note import UnknownKey, Verifier
 from nats_sinks.ledger.tree import Tree
 from nats_sinks.records.record import NOTICE_PREFIX, Entry, Notice, Record, Ref, decode_entry
-from nats_sinks.store.checks import SoundBatch, check_batch, hash_lines, read_batch, tree_before
+from nats_sinks.store.checks import SoundBatch, check_batch, contradiction, hash_lines, read_batch, tree_before
 from nats_sinks.store.receipts import TombstoneCheck
 from nats_sinks.store.storage import END, RawBatch, Span, Storage
 
@@ -149,16 +151,18 @@ class Reader:
     def _each_batch(self, log: str, after: Commit | None) -> Iterator[SoundBatch]:
         tree, head = after.tree() if after else Tree(), self.heads[log]
         for batch in self.storage.batches(log, tree.size, head.size) if tree.size < head.size else ():
-            sound = check_batch(tree, batch.lines, decode_commit(batch.commit or b""))
-            if not (
-                sound and sound.commit.hints == hints_of(sound.hashed.leaves) and self._is_signed(log, sound.commit)
-            ):
+            commit = decode_commit(batch.commit or b"")
+            if commit and commit.first < tree.size:  # It begins within a run of erased records.
+                commit = replace(commit, hints=commit.hints[(tree.size - commit.first) * HINT_SIZE :])
+            sound = check_batch(tree, batch.lines, commit)
+            if not (sound and sound.hashed.has_hints(sound.commit.hints) and self._is_signed(log, sound.commit)):
                 break
             yield sound
             tree = sound.commit.tree()
             if tree.size >= head.size:
                 break
-        if tree != head.tree():
+        # An erasure since this reader was made can have joined the head's batch to later ones.
+        if tree != head.tree() and (tree.size <= head.size or contradiction(self.storage, log, head.checkpoint)):
             place = f"log {log} in {self.storage.describe()}"
             raise IntegrityError(f"The batch from entry {tree.size} of {place} is damaged or absent. {VERIFY_ADVICE}.")
 

@@ -1,18 +1,24 @@
 """Erasure receipts: the signed entries that make a tombstone legitimate."""
 
+from bisect import bisect_right
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
+from nats_sinks.common import ranges
 from nats_sinks.common.strictjson import encode
-from nats_sinks.records.record import Entry, Notice, Ref, Tombstone
+from nats_sinks.records.record import Entry, Notice, RangeTombstone, Ref, Tombstone
 
 KIND = "erasure"
+MAX_RANGE_RECORDS = 2**17
 
+_MINUTE_NS = 60 * 10**9
 # Tombstones are checked in bulk, so that a receipt is read once however its records are spread.
 _MAX_PENDING = 50_000
+
+_Steps = list[Annotated[int, msgspec.Meta(ge=0)]]
 
 
 class Item(NamedTuple):
@@ -24,24 +30,68 @@ class Item(NamedTuple):
     stream_sequence: int
     jetstream_at_ns: int
     replayed: bool
+    earliest_ns: int | None = None
+    """Only for one of a `Group`. Its receipt has no leaf hash."""
 
     @classmethod
     def of(cls, tombstone: Tombstone) -> "Item":
-        return cls(
-            tombstone.log_index,
-            tombstone.leaf_hash,
-            tombstone.stream,
-            tombstone.stream_sequence,
-            tombstone.jetstream_at_ns,
-            tombstone.replayed,
-        )
+        delivery = tombstone.stream, tombstone.stream_sequence, tombstone.jetstream_at_ns, tombstone.replayed
+        if isinstance(tombstone, RangeTombstone):
+            return cls(tombstone.log_index, b"", *delivery, tombstone.earliest_ns)
+        return cls(tombstone.log_index, tombstone.leaf_hash, *delivery)
 
     def tombstone(self, receipt: Ref) -> Tombstone:
-        return Tombstone(status="erased", receipt=receipt, **self._asdict())
+        delivery = self.stream, self.stream_sequence, self.jetstream_at_ns, self.replayed
+        if self.earliest_ns is None:
+            return Tombstone(self.log_index, "erased", *delivery, self.leaf_hash, receipt)
+        return RangeTombstone(self.log_index, "erased", *delivery, self.leaf_hash, receipt, self.earliest_ns)
+
+
+class Group(msgspec.Struct, forbid_unknown_fields=True):
+    """Messages of one stream, in its order, that were published within one minute."""
+
+    stream: str
+    earliest_ns: int
+    latest_ns: int
+    indexes: _Steps
+    sequences: _Steps
+
+    @classmethod
+    def of(cls, items: Sequence[Item], earliest_ns: int) -> "Group":
+        indexes = ranges.to_steps(item.log_index for item in items)
+        sequences = ranges.to_steps(item.stream_sequence for item in items)
+        return cls(items[0].stream, earliest_ns, items[-1].jetstream_at_ns, indexes, sequences)
+
+    @property
+    def count(self) -> int:
+        return max(sum(self.indexes[1::2]), sum(self.sequences[1::2]))
+
+    def items(self) -> Iterator[Item]:
+        """Raises ValueError if the group is malformed."""
+        for index, sequence in zip(ranges.from_steps(self.indexes), ranges.from_steps(self.sequences), strict=True):
+            yield Item(index, b"", self.stream, sequence, self.latest_ns, False, self.earliest_ns)
+
+
+def grouped(items: Iterable[Item], generation_starts: Sequence[int]) -> list[Group]:
+    """Describe messages, given in log order, without the time of each. No group crosses one of those indexes."""
+    lists: list[list[Item]] = []
+    growing: dict[tuple[str, int, int], list[Item]] = {}
+    for item in items:
+        key = item.stream, item.jetstream_at_ns // _MINUTE_NS, bisect_right(generation_starts, item.log_index)
+        last = growing[key][-1] if key in growing else None
+        if not (last and last.stream_sequence < item.stream_sequence and last.jetstream_at_ns <= item.jetstream_at_ns):
+            lists.append([])
+            growing[key] = lists[-1]
+        growing[key].append(item)
+    return [Group.of(each, each[0].jetstream_at_ns) for each in lists]
 
 
 def receipt_for(log: str, items: list[Item], **grounds: Any) -> Notice:
-    return Notice.of(KIND, version=2, log=log, **grounds, count=len(items), records=items)
+    return Notice.of(KIND, version=2, log=log, **grounds, count=len(items), records=[item[:-1] for item in items])
+
+
+def range_receipt_for(log: str, groups: list[Group], **grounds: Any) -> Notice:
+    return Notice.of(KIND, version=3, log=log, **grounds, count=sum(group.count for group in groups), groups=groups)
 
 
 def items_of(entry: Entry | None, log: str) -> list[Item]:
@@ -49,9 +99,18 @@ def items_of(entry: Entry | None, log: str) -> list[Item]:
     if not (isinstance(entry, Notice) and entry.kind == KIND and entry.data.get("log") == log):
         return []
     try:
-        return msgspec.convert(entry.data.get("records"), list[Item])
-    except msgspec.ValidationError:
+        if entry.data.get("version") != 3:
+            return msgspec.convert(entry.data.get("records"), list[Item])
+        return items_in(msgspec.convert(entry.data.get("groups"), list[Group]))
+    except ValueError:
         return []
+
+
+def items_in(groups: list[Group]) -> list[Item]:
+    """Raises ValueError if they are malformed."""
+    if sum(group.count for group in groups) > MAX_RANGE_RECORDS:
+        raise ValueError("they name too many records")
+    return [item for group in groups for item in group.items()]
 
 
 class TombstoneCheck:

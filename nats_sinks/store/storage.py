@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
 from nats_sinks.ledger.commit import Commit
-from nats_sinks.records.record import Entry, Ref
+from nats_sinks.records.record import Entry, Ref, Tombstone, decode_entry, published_between
 
 END = 2**63 - 1
 """An index beyond the end of any log."""
@@ -154,6 +154,13 @@ class Storage(ABC):
     @abstractmethod
     def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
         """Yield the messages with these sequences, erased ones too, but not their replays."""
+
+    def published_between(self, arrival: Arrival) -> tuple[int, int]:
+        """Return the earliest and latest JetStream time that the message can have. They differ only if it is erased."""
+        for line in self.lines(Span(arrival.log, arrival.log_index, arrival.log_index + 1)):
+            if isinstance(entry := decode_entry(line), Tombstone):
+                return published_between(entry)
+        return arrival.jetstream_at_ns, arrival.jetstream_at_ns
 
     def stored_before(self, log: str, time_ns: int) -> list[Span]:
         """Return, in order, spans that hold every record which was stored by then and is not erased."""

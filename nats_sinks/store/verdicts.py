@@ -1,7 +1,7 @@
 """The verdicts that need a store's memory: redelivery, duplicate and collision. No I/O."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import NamedTuple
 
@@ -32,6 +32,20 @@ class Known(NamedTuple):
 
     deliveries: Mapping[DeliveryId, Earlier] = {}
     holders: Mapping[str, Holder] = {}
+
+
+class Sought:
+    """Deliveries to look for in a store, where an erased one may have only bounds for its time."""
+
+    def __init__(self, deliveries: Iterable[DeliveryId]) -> None:
+        self.sequences: dict[tuple[str, int], list[int]] = {}
+        """The JetStream times for each stream and sequence."""
+        for stream, sequence, at_ns in deliveries:
+            self.sequences.setdefault((stream, sequence), []).append(at_ns)
+
+    def within(self, stream: str, sequence: int, earliest_ns: int, latest_ns: int) -> list[DeliveryId]:
+        times = self.sequences.get((stream, sequence), ())
+        return [(stream, sequence, at_ns) for at_ns in times if earliest_ns <= at_ns <= latest_ns]
 
 
 class Settled(NamedTuple):

@@ -8,13 +8,16 @@ from pathlib import Path
 from nats_sinks.common.durable import replace_file, sync_directory
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import IntegrityError
+from nats_sinks.ledger.commit import COMMIT_PREFIX
 from nats_sinks.ledger.tree import leaf_hashes
-from nats_sinks.records.record import Record, Tombstone, decode_entry, delivery_id
+from nats_sinks.records.record import TOMBSTONE_PREFIX, Record, Tombstone, decode_entry, delivery_id
+from nats_sinks.store import runs
 from nats_sinks.store.log import Erasure
 from nats_sinks_file import compression, recovery
 from nats_sinks_file.indexer import Indexer, remove_index
 from nats_sinks_file.segment_file import Segment, SegmentFile
-from nats_sinks_file.segments import COMMIT_PREFIX, LogFiles, entry_index, read_lines
+from nats_sinks_file.segments import LogFiles, entry_index, read_lines
+from nats_sinks_file.shrinker import shrunk
 
 _MARKER = "erasing"
 _CHUNK_BYTES = 2**20
@@ -33,12 +36,13 @@ def erase(directory: Path, log: str, erasures: Sequence[Erasure], index: Indexer
         _scrub_tail(directory / name, [each.record for each in erasures])
     if (directory / recovery.SET_ASIDE).exists():
         sync_directory(directory / recovery.SET_ASIDE)  # An earlier run may have scrubbed one, and died before this.
+    index.save(now=True)  # It must not end at a commit that a run takes in.
     replace_file(marker := directory / f"{log}.{_MARKER}", [])
     files = LogFiles(directory, log)
     replaced: set[int] = set()
     for segment, some in groupby(erasures, lambda each: files.segment_of(each.tombstone.log_index)):
         tombstones = {each.tombstone.log_index: each.tombstone for each in some}
-        content = _with_tombstones(segment, tombstones, replaced)
+        content = _chunks(shrunk(_with_tombstones(segment, tombstones, replaced)))
         replace_file(segment.path, compression.compressed(content) if segment.is_compressed else content)
     recovery.remove_partial_files(directory)  # A compressed copy that is being made has the records still.
     index.forget([each.record for each in erasures if each.record.log_index in replaced], files)
@@ -62,11 +66,21 @@ def _with_tombstones(segment: Segment, tombstones: dict[int, Tombstone], replace
                     if leaf_hashes([lines[position][:-1]]) == [tombstone.leaf_hash]:
                         lines[position] = encode(tombstone) + b"\n"
                         replaced.add(index)
-                    elif not isinstance(decode_entry(lines[position]), Tombstone):  # Another run came first.
+                    elif not lines[position].startswith((TOMBSTONE_PREFIX, runs.PREFIX)):  # Else it was done first.
                         raise IntegrityError(f"Entry {index} of {file.path} changed while it was being erased.")
             if segment.is_compressed and any(0 in line for line in lines):  # Or zeros would replace the damaged frame.
                 raise IntegrityError(f"{file.path} is damaged. `nats-sink verify CONFIG` says where.")
-            yield b"".join(lines)
+            yield from lines
+
+
+def _chunks(lines: Iterator[bytes]) -> Iterator[bytes]:
+    chunk = bytearray()
+    for line in lines:
+        chunk += line
+        if len(chunk) >= _CHUNK_BYTES:
+            yield bytes(chunk)
+            chunk.clear()
+    yield bytes(chunk)
 
 
 def _messages_in(line: bytes) -> set[object]:

@@ -25,6 +25,8 @@ _ARCHIVE_ROUNDS = 5
 
 
 class FileLog(Log):
+    shrinks_runs = True
+
     storage: FileStorage
 
     def __init__(self, config: Config, options: FileOptions, storage: FileStorage) -> None:

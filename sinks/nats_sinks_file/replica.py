@@ -19,7 +19,8 @@ from nats_sinks_file.index import Index, index_path
 from nats_sinks_file.indexer import Indexer
 from nats_sinks_file.locks import Lock, WriterLock
 from nats_sinks_file.options import FileOptions
-from nats_sinks_file.segments import LogFiles
+from nats_sinks_file.segments import LogFiles, commits_backwards
+from nats_sinks_file.shrinker import shrunk
 from nats_sinks_file.storage import REPLICA_MARK, FileStorage
 
 _MARK_TEXT = b"Only `nats-sink copy` writes here, until `nats-sink recover CONFIG --moved`.\n"
@@ -78,12 +79,13 @@ class FileReplica(Replica):
             or (tail.end == tail.size and tail.head and tail.head.size == indexed)
         ):
             return
-        tree, end = tree_before(self.storage, log, segment.first), 0
+        tree, last = tree_before(self.storage, log, segment.first), None
         for batch in files.batches(segment.first):
             if not (batch.commit and (sound := check_batch(tree, batch.lines, decode_commit(batch.commit)))):
                 break
-            tree = sound.commit.tree()
-            end += sum(map(len, batch.lines)) + len(batch.lines) + len(batch.commit) + 1
+            tree, last = sound.commit.tree(), sound.commit
+        with segment.open() as file:
+            end = next((end for commit, end in commits_backwards(file, file.size) if last and commit == last), 0)
         if tree.size < indexed:
             raise IntegrityError(
                 f"The replica in {self._directory} is damaged from entry {tree.size} of log {log} on. "
@@ -114,8 +116,10 @@ class FileReplica(Replica):
             segments = LogFiles(self._directory, log).segments
             self._appending = log, Appender(self._options, log, segments[-1] if segments else None)
         _, appender = self._appending
-        for sound, _ in batches:
-            appender.stage([*sound.lines, encode(sound.commit)])
+        lines = [line for sound, _ in batches for line in (*sound.lines, encode(sound.commit))]
+        if any(sound.hashed.tombstones for sound, _ in batches):
+            lines = [line[:-1] for line in shrunk(line + b"\n" for line in lines)]
+        appender.stage(lines)
         self._check_lock()
         appender.append(batches[0].sound.before.size)
 

@@ -13,19 +13,20 @@ from itertools import pairwise
 from pathlib import Path
 
 from nats_sinks.common.ranges import Range
-from nats_sinks.ledger.commit import Commit, decode_commit
+from nats_sinks.ledger.commit import COMMIT_PREFIX, Commit, decode_commit
 from nats_sinks.records.record import Entry, decode_entry
+from nats_sinks.store import runs
 from nats_sinks.store.chain import LOG_ID_PATTERN
 from nats_sinks.store.storage import RawBatch
 from nats_sinks_file.segment_file import Segment, SegmentFile
 
-COMMIT_PREFIX = b'{"schema":"nats_sinks.commit.'
 MAX_LINE_BYTES = 2**28
 """A line takes up to twice its body, and NATS allows bodies of 64 MiB."""
 
 _NAME = re.compile(rf"({LOG_ID_PATTERN})\.([0-9]{{12}})\.jsonl(?:\.zst)?")
 _ENTRY_START = re.compile(rb'\{"schema":"[a-z0-9_.]+","log_index":([0-9]{1,15}),')
 _READ_BYTES = 2**16
+_NOT_ENTRIES = (COMMIT_PREFIX, runs.PREFIX)
 _LF = ord("\n")
 # More than any batch that we write, so that a file with no commit lines is still read in bounded memory.
 _MAX_BATCH_BYTES = 2**28
@@ -177,7 +178,7 @@ class LogFiles:
         for segment in self.segments[self._position(start) :]:
             with segment.open(_READ_BYTES) as file:
                 offset = _seek_entry(file, start) if start > segment.first else 0
-                yield from _batches_in(file, file.path.name, None if offset else 1)
+                yield from _batches_in(file, file.path.name, None if offset else 1, start)
 
     def lines(self, start: int, stop: int) -> Iterator[bytes]:
         """The entry lines from `start` up to `stop`, with their line ends."""
@@ -186,30 +187,43 @@ class LogFiles:
                 return
             with segment.open() as file:
                 end = _seek_entry(file, stop)
+                if file.read_at(len(runs.PREFIX), end) == runs.PREFIX:  # It has the index of its last entry.
+                    end = _line_end(file, end, file.size)
                 offset = _seek_entry(file, start)
                 while offset < end and (chunk := file.read(min(end - offset, _READ_BYTES))):
                     whole = chunk.rfind(b"\n") + 1
                     file.seek(offset + whole)
                     lines = BytesIO(chunk[:whole]).readlines() if whole else [read_line(file)]
                     offset = file.tell()
-                    yield from (line for line in lines if not line.startswith(COMMIT_PREFIX))
+                    for line in lines:
+                        if line.startswith(runs.PREFIX):
+                            yield from (each + b"\n" for each in runs.unpack(line[:-1], start, stop))
+                        elif not line.startswith(COMMIT_PREFIX):
+                            yield line
 
 
-def _batches_in(file: SegmentFile, name: str, number: int | None) -> Iterator[RawBatch]:
+def _batches_in(file: SegmentFile, name: str, number: int | None, start: int) -> Iterator[RawBatch]:
     lines: list[bytes] = []
-    size = 0
+    size = unpacked = 0
     while line := file.readline(_READ_BYTES):
         if line[-1] != _LF and (line := _completed(file, line))[-1] != _LF:
             lines.append(line)
             break  # A writer may be adding the rest, which must not be read as a line of its own.
-        is_commit = line.startswith(COMMIT_PREFIX)
-        if not is_commit:
+        is_commit = False
+        if not line.startswith(_NOT_ENTRIES):
             lines.append(line[:-1])
             size += len(line) + 64
+        elif line.startswith(COMMIT_PREFIX):
+            is_commit = True
+        else:
+            tombstones = runs.unpack(line[:-1], start)
+            lines += tombstones
+            size += sum(map(len, tombstones))
+            unpacked += len(tombstones) - 1
         if is_commit or size > _MAX_BATCH_BYTES:
-            yield RawBatch(lines, line[:-1] if is_commit else None, name, number)
+            yield RawBatch(lines, line[:-1] if is_commit else None, name, None if unpacked else number)
             if number:
-                number += len(lines) + 1 if is_commit else len(lines)
-            lines, size = [], 0
+                number += len(lines) - unpacked + (1 if is_commit else 0)
+            lines, size, unpacked = [], 0, 0
     if lines:
-        yield RawBatch(lines, None, name, number)
+        yield RawBatch(lines, None, name, None if unpacked else number)

@@ -10,7 +10,7 @@ from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.ledger.note import Checkpoint
 from nats_sinks.records.batch import Batch
-from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, Tombstone, delivery_id
+from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, Tombstone, published_between
 from nats_sinks.store.chain import Chain, new_log_id
 from nats_sinks.store.checks import contradiction
 from nats_sinks.store.continuity import Break, Consent, Continuity
@@ -18,7 +18,7 @@ from nats_sinks.store.destination import Appended
 from nats_sinks.store.identity import new_store_id
 from nats_sinks.store.log import Erasure, Log
 from nats_sinks.store.reader import OnDamage, Reader
-from nats_sinks.store.verdicts import Earlier, Holder, Known, identities_of, outcome_of, settle
+from nats_sinks.store.verdicts import Earlier, Holder, Known, Sought, identities_of, outcome_of, settle
 from nats_sinks_file import compression, eraser, recovery
 from nats_sinks_file.appender import Appender
 from nats_sinks_file.index import BLOCK, SEQUENCE_GROUP, delivery_key
@@ -161,13 +161,13 @@ class Writer:
         newest = max(index.done.newest_ns for index in self._indexes.values())
         if min(batch.jetstream_times, default=0) > newest:
             return {}
-        wanted = {(stream, sequence, at) for stream, sequence, at in batch.delivery_ids() if at <= newest}
-        found = self._deliveries({(stream, sequence // SEQUENCE_GROUP) for stream, sequence, _ in wanted})
+        wanted = Sought(each for each in batch.delivery_ids() if each[2] <= newest)
+        found = self._deliveries({(stream, sequence // SEQUENCE_GROUP) for stream, sequence in wanted.sequences})
         # In log order, so that a replay wins over the record that it supersedes.
         return {
-            delivery_id(entry): Earlier(Ref(log, entry.log_index), outcome_of(entry))
+            delivery: Earlier(Ref(log, entry.log_index), outcome_of(entry))
             for log, entry in found
-            if delivery_id(entry) in wanted
+            for delivery in wanted.within(entry.stream, entry.stream_sequence, *published_between(entry))
         }
 
     def _deliveries(self, groups: set[tuple[str, int]]) -> Iterator[tuple[str, Record | Tombstone]]:

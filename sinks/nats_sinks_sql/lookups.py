@@ -8,7 +8,8 @@ from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Ref
 from nats_sinks.store.contract import Outcome
 from nats_sinks.store.destination import Verdict
-from nats_sinks.store.verdicts import Earlier, Holder, Known, identities_of
+from nats_sinks.store.storage import Arrival
+from nats_sinks.store.verdicts import Earlier, Holder, Known, Sought, identities_of
 from nats_sinks_sql.rows import fit
 from nats_sinks_sql.statements import IN_LIST
 from nats_sinks_sql.storage import SqlStorage
@@ -16,14 +17,17 @@ from nats_sinks_sql.storage import SqlStorage
 
 def known_of(storage: SqlStorage, batch: Batch) -> Known:
     deliveries, holders = {}, {}
-    wanted = set(batch.delivery_ids())
+    wanted = Sought(batch.delivery_ids())
     for stream in set(batch.streams):
-        sequences = sorted({sequence for each, sequence, _ in wanted if each == stream})
+        sequences = sorted(sequence for each, sequence in wanted.sequences if each == stream)
         rows = _select_in(storage, storage.sql.deliveries, sequences, fit(stream))
         for log, index, size, sequence, at_ns, status, reason, detail in rows:
-            if (stream, sequence, at_ns) in wanted:
+            window = at_ns, at_ns
+            if status == Verdict.ERASED and wanted.within(stream, sequence, 0, at_ns - 1):
+                window = storage.published_between(Arrival(log, index, sequence, at_ns))
+            for delivery in wanted.within(stream, sequence, *window):
                 ref = _signed(storage, Ref(log, index), size)
-                deliveries[stream, sequence, at_ns] = Earlier(ref, Outcome(Verdict(status), reason, detail))
+                deliveries[delivery] = Earlier(ref, Outcome(Verdict(status), reason, detail))
     rows = _select_in(storage, storage.sql.claims, sorted(set(identities_of(batch))))
     for log, index, size, identity, content in rows:
         holders[identity] = Holder(_signed(storage, Ref(log, index), size), content)

@@ -5,14 +5,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from nats_sinks.common import ranges
-from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import StoreInUse, StoreUnavailable
-from nats_sinks.records.record import Notice, Record, Tombstone
+from nats_sinks.records.record import Entry, Notice, RangeTombstone, Record, Tombstone
 from nats_sinks.store.log import Erasure
 from nats_sinks.store.replica import BatchRefused, CopiedBatch, Replica
 from nats_sinks_sql import ddl, rows
 from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused
-from nats_sinks_sql.schema import FENCE, MAINTENANCE, MOVED, REPLICA, SUBTREE_HEIGHT, Row
+from nats_sinks_sql.schema import DAY_NS, FENCE, MAINTENANCE, MOVED, RANGES, REPLICA, SUBTREE_HEIGHT, Row
 from nats_sinks_sql.storage import SqlStorage, is_log_id
 
 # The database frees the leases of a killed process only once it sees the connection end.
@@ -72,6 +71,7 @@ class SqlReplica(Replica):
         keys: list[Row] = []
         commits: list[Row] = []
         for batch in batches:
+            self._register_ranges(batch.entries)
             if all(type(entry) is Notice for entry in batch.entries):
                 _add_notices(log, batch, keys, commits)
             elif any(type(entry) is Notice for entry in batch.entries):
@@ -96,15 +96,14 @@ class SqlReplica(Replica):
         )
 
     def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
-        log_id, log_index, *_, record_json = self._schema.events.columns
         for start in range(0, len(erasures), _ERASE_ROWS):
             tombstones = [each.tombstone for each in erasures[start : start + _ERASE_ROWS]]
-            places = [(log, each.log_index) for each in tombstones]
-            lines = [(encode(each), log, each.log_index) for each in tombstones]
-            self.storage.session.modify(
-                (self.storage.sql.erase_keys, (log_id, log_index), places),
-                (self.storage.sql.erase_event, (record_json, log_id, log_index), lines),
-            )
+            self._register_ranges(tombstones)
+            self.storage.replace_with(log, tombstones)
+
+    def _register_ranges(self, entries: Iterable[Entry]) -> None:
+        for day in {entry.jetstream_at_ns // DAY_NS for entry in entries if type(entry) is RangeTombstone}:
+            self._register(f"{RANGES}{day}")
 
     def finish(self) -> None:
         """Each transaction has written all that is derived from its lines."""
@@ -133,7 +132,7 @@ def _add_records(log: str, batch: CopiedBatch, events: list[Row], keys: list[Row
             events.append(rows.tombstone_row(log, entry, line))
     if sound.before.size >> SUBTREE_HEIGHT < sound.commit.size >> SUBTREE_HEIGHT:
         _, roots = sound.before.grow(sound.hashed.leaves, SUBTREE_HEIGHT)
-        keys += rows.subtree_rows(log, sound.before.size, roots)
+        keys += rows.subtree_rows(log, sound.before.size, roots if all(roots) else [])
     commits.append(rows.commit_row(log, sound.commit, sound.lines, None))
 
 

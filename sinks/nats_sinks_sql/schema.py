@@ -42,6 +42,9 @@ FENCE = "fence"
 """The row of the logs table that a transaction locks if it erases, or enters a hold."""
 REPLICA, MOVED = "replica-", "moved-"
 """Rows of the logs table, each with a number. A writer may not delete, so `moved-1` takes the mark `replica-1` off."""
+RANGES = "ranges-"
+"""Rows of the logs table, each with a day since 1970 of which the store has range tombstones."""
+DAY_NS = 86_400 * 10**9
 SUBTREE_FIELD = "subtree root"
 """The FIELD_NAME of rows in the keys table that hold Merkle roots. No lineage field has a space."""
 

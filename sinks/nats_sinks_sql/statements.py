@@ -11,6 +11,7 @@ IN_LIST = 250
 PAGE = 128
 COMMITS_PAGE = 512
 
+_MAX_ROWS = 2**18  # More than any batch, so that rows which someone added cannot fill the memory.
 _IN = ", ".join("?" * IN_LIST)
 
 
@@ -82,13 +83,15 @@ class Statements:
         self.notices_within = f"SELECT FIRST_INDEX, NOTICE_KIND {commits_in} AND NOTICE_KIND IS NOT NULL"
         self.notices_in = f"SELECT FIRST_INDEX, {notice} {commits_in} AND NOTICE_JSON IS NOT NULL"
         in_range = "WHERE LOG_ID = ? AND LOG_INDEX >= ? AND LOG_INDEX < ? ORDER BY LOG_INDEX"
-        self.lines_in = f"SELECT {line_columns} FROM {events} {in_range} FETCH FIRST 65536 ROWS ONLY"
-        self.events_in = f"SELECT {columns(dialect.schema.events)} FROM {events} {in_range} FETCH FIRST 65536 ROWS ONLY"
+        self.lines_in = f"SELECT {line_columns} FROM {events} {in_range} FETCH FIRST {_MAX_ROWS} ROWS ONLY"
+        self.events_in = (
+            f"SELECT {columns(dialect.schema.events)} FROM {events} {in_range} FETCH FIRST {_MAX_ROWS} ROWS ONLY"
+        )
         self.keys_in = f"SELECT {columns(dialect.schema.keys)} FROM {keys} {in_range}"
         *cleared, record_column = (column.name for column in dialect.schema.events.columns[KEPT_BY_ERASURE:])
         self.erase_event = (
             f"UPDATE {events} SET STATUS = 'erased', {', '.join(f'{name} = NULL' for name in cleared)}, "
-            f"{record_column} = ? WHERE LOG_ID = ? AND LOG_INDEX = ?"
+            f"JETSTREAM_TIMESTAMP_EPOCH_NS = ?, {record_column} = ? WHERE LOG_ID = ? AND LOG_INDEX = ?"
         )
         self.erase_keys = (
             f"DELETE FROM {keys} WHERE LOG_ID = ? AND LOG_INDEX = ? "

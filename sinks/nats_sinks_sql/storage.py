@@ -10,9 +10,10 @@ from itertools import groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks.ledger.commit import Commit, decode_commit
-from nats_sinks.records.record import Ref
+from nats_sinks.records.record import Ref, Tombstone
 from nats_sinks.store.chain import LOG_ID_PATTERN
 from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees
 from nats_sinks_sql.dialect import Dialect, Session
@@ -156,6 +157,20 @@ class SqlStorage(Storage):
             if count < stop - start:
                 parts.append(f"rows among its entries {start}-{stop - 1}, and perhaps more. Put them back")
         return parts
+
+    def replace_with(self, log: str, tombstones: Sequence[Tombstone]) -> None:
+        """Erase rows, in one transaction."""
+        columns = {column.name: column for column in self.dialect.schema.events.columns}
+        place = columns["LOG_ID"], columns["LOG_INDEX"]
+        changed = columns["JETSTREAM_TIMESTAMP_EPOCH_NS"], columns["RECORD_JSON"]
+        self.session.modify(
+            (self.sql.erase_keys, place, [(log, each.log_index) for each in tombstones]),
+            (
+                self.sql.erase_event,
+                (*changed, *place),
+                [(each.jetstream_at_ns, encode(each), log, each.log_index) for each in tombstones],
+            ),
+        )
 
     # What is derived from them
 

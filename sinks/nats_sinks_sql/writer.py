@@ -4,7 +4,6 @@ import time
 from collections.abc import Sequence
 from contextlib import suppress
 
-from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Notice, Ref
@@ -14,12 +13,13 @@ from nats_sinks.store.continuity import Consent, Continuity
 from nats_sinks.store.destination import Appended
 from nats_sinks.store.identity import new_store_id
 from nats_sinks.store.log import Erasure, Log
+from nats_sinks.store.storage import END
 from nats_sinks.store.verdicts import Known, settle
 from nats_sinks_sql import lookups
 from nats_sinks_sql.ddl import FORMAT
 from nats_sinks_sql.dialect import Conflict, RowRefused
 from nats_sinks_sql.rows import REFUSED, commit_row, record_rows, subtree_rows
-from nats_sinks_sql.schema import FENCE, MAINTENANCE, SUBTREE_HEIGHT, Row
+from nats_sinks_sql.schema import DAY_NS, FENCE, MAINTENANCE, RANGES, SUBTREE_HEIGHT, Row
 from nats_sinks_sql.storage import SqlStorage, is_log_id
 
 _MAINTENANCE_WAIT_SECONDS = 60
@@ -40,6 +40,8 @@ class Writer:
         continuity = Continuity(storage, owner.state, consent)
         breaks = continuity.breaks()
         names = self._names()
+        days = (int(name.removeprefix(RANGES)) for name in names if name.startswith(RANGES))
+        self._ranges_until_ns = (max(days, default=-1) + 1) * DAY_NS
         for name in {FORMAT, MAINTENANCE, FENCE} - names:
             self._register(name)
         # A log that was leased and never written to is free too.
@@ -92,8 +94,9 @@ class Writer:
         """Write first, since a clean batch then needs no lookup. If a unique key objects, look and sign again."""
         owner = self._owner
         self.add_notices(self.chain.indexing_change(owner.indexing_rules))
-        # No key stops the replay of a record that was erased since it was read.
-        known = lookups.known_of(self._storage, batch) if self._expect_repeats or any(batch.replays) else Known()
+        # No key stops the replay of a record that was erased since it was read, or a redelivery of a range tombstone.
+        escapes_keys = any(batch.replays) or min(batch.jetstream_times, default=END) < self._ranges_until_ns
+        known = lookups.known_of(self._storage, batch) if self._expect_repeats or escapes_keys else Known()
         while True:
             settled = settle(batch, known, self.chain.next_ref, owner.derive, owner.dead_letter_subject)
             try:
@@ -161,7 +164,6 @@ class Writer:
         return int(count)
 
     def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
-        log_id, log_index, *_, record_json = self._schema.events.columns
         for start in range(0, len(erasures), _ERASE_ROWS):
             tombstones = [each.tombstone for each in erasures[start : start + _ERASE_ROWS]]
             self._session.fence()
@@ -169,12 +171,7 @@ class Writer:
                 raise StoreUnavailable(
                     "The holds changed while records were being erased, so it stopped. Run it again."
                 )
-            places = [(log, each.log_index) for each in tombstones]
-            lines = [(encode(each), log, each.log_index) for each in tombstones]
-            self._session.modify(
-                (self._sql.erase_keys, (log_id, log_index), places),
-                (self._sql.erase_event, (record_json, log_id, log_index), lines),
-            )
+            self._storage.replace_with(log, tombstones)
 
     def add_absent_subtree_roots(self) -> None:
         """Make lookups quick in batches that were stored without them."""

@@ -80,6 +80,17 @@ def _fill(site, version):
             site.cli("archive")
 
 
+def _fill_with_a_run(site):
+    """Returns a checkpoint from before the erasure."""
+    use_sample_key(site)
+    site.drain([MESSAGES[0], *[MESSAGES[-1]] * 600])
+    checkpoint = site.cli("checkpoint").stdout
+    site.drain([MESSAGES[-1]] * 600)
+    site.configure(retention={"rules": [{"subject": "events.old", "keep": "0s"}]})
+    site.cli("retention apply", "--yes")
+    return checkpoint
+
+
 def _keep_state(site, target):
     """Keep the files that name the store, with placeholders for its place."""
     for path in site.state.rglob("*.json"):
@@ -100,7 +111,7 @@ def make(target):
         else:
             site = FileSite(server, scratch)
         site.add_stream()
-        _fill(site, version)
+        checkpoint = _fill_with_a_run(site) if version == "runs" else _fill(site, version)
         target.mkdir()
         if isinstance(site, SqlSite):
             ddl = re.sub(r"^(--|GRANT).*\n", "", site.cli("ddl").stdout, flags=re.MULTILINE)
@@ -108,7 +119,7 @@ def make(target):
             (target / "rows.jsonl").write_text(tables.dump(site))
         else:
             shutil.copytree(site.store, target / "store", ignore=shutil.ignore_patterns("*.lock"))
-        (target / "checkpoint").write_text(site.cli("checkpoint").stdout)
+        (target / "checkpoint").write_text(checkpoint or site.cli("checkpoint").stdout)
         site.cli("prove", "--message-id", "plain", "--output", target / "proof.json")
         _keep_state(site, target)
 

@@ -155,3 +155,11 @@ def test_a_released_store_keeps_its_accepted_loss(request):
     assert list(site.store.glob("*.jsonl.zst"))
     [loss] = ask(site, "coverage", "--offline")["losses"]
     assert (loss["sequences"], loss["exact"], loss["accepted"]["authority"]) == ([[12, 12]], True, "sample")
+
+
+def test_a_released_store_keeps_its_runs_of_erased_records(request):
+    site = site_with(request, "runs-v1")
+    assert b"nats_sinks.erased_run.v1" in site.segments()[0].read_bytes()
+    result = ask(site, "verify", "--checkpoint", HERE / "runs-v1/checkpoint")
+    assert (result["records"], result["erased"], result["checkpoints_matched"]) == (1201, 1200, 1)
+    assert [each["stream_sequence"] for each in json_lines(run(site, "export").stdout)] == list(range(1, 1202))

@@ -56,7 +56,7 @@ def surviving(site):
 def all_bytes(site):
     """Every name and byte of every file and row that we own."""
     files = files_of(site.store, site.state, site.directory / "artifacts")
-    parts = [bytes(path.relative_to(site.directory)) + data for path, data in files.items()]
+    parts = [path.name.encode() + data for path, data in files.items()]
     for table in TABLES if isinstance(site, SqlSite) else ():
         parts += [repr(row).encode() for row in site.sql(f"SELECT * FROM {table}")]
     return b"\n".join(sorted(parts))

@@ -9,7 +9,7 @@ After a crash, `finish` does steps 1, 3 and 4 for the receipts that lack the las
 """
 
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from itertools import groupby
@@ -33,6 +33,8 @@ from nats_sinks.store.receipts import Item
 from nats_sinks.store.store import Store
 
 _RECEIPT_RECORDS = 2_500
+_MANY_RECORDS = 1_000
+"""A run that erases so many uses range receipts, which take next to no space. A smaller one keeps each time."""
 
 
 class Doomed(NamedTuple):
@@ -47,6 +49,10 @@ class Doomed(NamedTuple):
         item = Item(record.log_index, leaf_hashes([line])[0], *delivery_id(record), record.replay_of is not None)
         empty = {"payload": NULL, "mission_metadata": NULL, "security_labels": NULL}
         return cls(log, replace(record, headers=None, headers_base64=None, **empty), item, rule)
+
+    def erasure(self, listed: Item, receipt: Ref) -> Erasure:
+        """`listed` is the record as that receipt has it."""
+        return Erasure(self.record, listed._replace(leaf_hash=self.item.leaf_hash).tombstone(receipt))
 
 
 class Message(NamedTuple):
@@ -94,24 +100,27 @@ class Eraser:
                 batch = [each for each in batch if not scopes.covers(*_read_again(reader, each))]
             grounds = grounds | {"holds": [hold.id for hold in holds], "seen": dict(self.book.read_to)}
             entered: list[Ref] = []
+            in_ranges = self._store.log.shrinks_runs and self.erased + len(batch) >= _MANY_RECORDS
             # Sources first: a crash must not leave one behind with no replay to lead to it.
             for doomed in [each.source for each in batch if each.source], [each.last for each in batch]:
                 doomed.sort(key=lambda each: (each.log, each.record.log_index))
                 for log, group in groupby(doomed, key=lambda each: each.log):
-                    entered += self._erase_from(log, list(group), grounds)
+                    starts = _generation_starts(reader, log) if in_ranges else None
+                    entered += self._erase_from(log, list(group), grounds, starts)
             self._end(entered, [])
         self.erased += len(batch)
 
-    def _erase_from(self, log: str, doomed: list[Doomed], grounds: dict[str, Any]) -> list[Ref]:
+    def _erase_from(
+        self, log: str, doomed: list[Doomed], grounds: dict[str, Any], generation_starts: list[int] | None
+    ) -> list[Ref]:
+        by_index = {each.item.log_index: each for each in doomed}
         entered, erasures = [], []
-        for start in range(0, len(doomed), _RECEIPT_RECORDS):
-            some = doomed[start : start + _RECEIPT_RECORDS]
-            rules = sorted({each.rule for each in some})
-            notice = receipts.receipt_for(log, [each.item for each in some], rules=rules, **grounds)
-            [receipt] = self._store.log.add_notices([notice])
+        for items, receipt_for in _receipts(doomed, generation_starts):
+            rules = sorted({by_index[item.log_index].rule for item in items})
+            [receipt] = self._store.log.add_notices([receipt_for(rules=rules, **grounds)])
             entered.append(receipt)
-            erasures += [Erasure(each.record, each.item.tombstone(receipt)) for each in some]
-        self._replace(log, erasures)
+            erasures += [by_index[item.log_index].erasure(item, receipt) for item in items]
+        self._replace(log, sorted(erasures, key=lambda each: each.record.log_index))
         return entered
 
     def _replace(self, log: str, erasures: list[Erasure]) -> None:
@@ -165,6 +174,25 @@ class Eraser:
         finished = len({delivery_id(each.record) for each in free.values()})
         self.erased += finished
         return finished
+
+
+def _receipts(
+    doomed: list[Doomed], generation_starts: list[int] | None
+) -> Iterator[tuple[list[Item], Callable[..., Notice]]]:
+    """Share records of one log out among receipts: range receipts, if it is given where generations start."""
+    log, listed = doomed[0].log, [each.item for each in doomed]
+    if generation_starts is not None:
+        if groups := receipts.grouped((item for item in listed if not item.replayed), generation_starts):
+            yield receipts.items_in(groups), partial(receipts.range_receipt_for, log, groups)
+        listed = [item for item in listed if item.replayed]
+    for start in range(0, len(listed), _RECEIPT_RECORDS):
+        some = listed[start : start + _RECEIPT_RECORDS]
+        yield some, partial(receipts.receipt_for, log, some)
+
+
+def _generation_starts(reader: Reader, log: str) -> list[int]:
+    """A recreated stream repeats sequences, so a redelivery could be mistaken for another generation's message."""
+    return sorted(notice.data.get("sizes", {}).get(log, ref.index) for ref, notice in reader.notices("source"))
 
 
 def is_named(reader: Reader, digest: str) -> bool:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from nats_sinks.audit.retention.book import Book, Receipt
 from nats_sinks.audit.retention.holds import Hold
+from nats_sinks.ledger.tree import leaf_hashes
 from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store.reader import Reader
 from nats_sinks.store.receipts import Item, items_of
@@ -48,7 +49,8 @@ def leftovers(reader: Reader, book: Book, covered: Counter[Ref]) -> Iterator[Lef
         log, is_closed = notice.data["log"], receipt.seen is None or str(ref) in book.ended
         items = {item.log_index: item for item in items_of(notice, log)}
         for lines in reader.scan(log, min(items), max(items) + 1) if items and log in reader.heads else ():
-            for _, entry in reader.decode(log, lines):
+            for line, entry in reader.decode(log, lines):
                 item = items.get(entry.log_index)
                 if item and type(entry) is Record and f"{ref} {entry.log_index}" not in book.spared:
+                    item = item._replace(leaf_hash=item.leaf_hash or leaf_hashes([line])[0])
                     yield Leftover(log, entry, item, ref, was_put_back=is_closed)
