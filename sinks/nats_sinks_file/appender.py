@@ -9,9 +9,10 @@ from pathlib import Path
 
 from nats_sinks.common.durable import open_private, sync_directory, write_all
 from nats_sinks.records.record import Tombstone, decode_entry
+from nats_sinks_file.folder import segment_at
 from nats_sinks_file.options import FileOptions
 from nats_sinks_file.segment_file import Segment, SegmentFile
-from nats_sinks_file.segments import MAX_LINE_BYTES, read_line, segment_at
+from nats_sinks_file.segments import MAX_LINE_BYTES, read_line
 
 _CACHED_BYTES = 2**20
 

@@ -19,6 +19,7 @@ from pathlib import Path
 
 from nats_sinks.common.durable import PARTIAL_SUFFIX, open_private, sync_directory, write_all
 from nats_sinks_file import segments
+from nats_sinks_file.folder import Folder, is_segment_name
 from nats_sinks_file.segment_file import COMPRESSED, Segment, SegmentFile, have_same_content
 
 _RETRY_SECONDS = 60
@@ -32,11 +33,20 @@ def compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
     return frames.compress(chunks, segments.first_entry_index)
 
 
-def uncompressed_segments(directory: Path) -> list[Segment]:
+def uncompressed_segments(folder: Folder) -> list[Segment]:
     """Return the sealed ones, oldest first. A log's last segment is not sealed."""
-    logs = (segments.LogFiles(directory, log) for log in segments.log_ids(directory))
-    sealed = (segment for files in logs for segment in files.segments[:-1])
-    return [segment for segment in sealed if not (segment.is_compressed or segment.compressed_path.exists())]
+    plain, found = _plain_segments(folder), []
+    firsts = folder.listing().firsts
+    for path in plain:
+        log, first, _ = path.name.split(".")
+        segment = Segment(int(first), path)
+        if segment.first < firsts.get(log, [0])[-1] and not segment.compressed_path.exists():
+            found.append(segment)
+    return found
+
+
+def _plain_segments(folder: Folder) -> list[Path]:
+    return [path for path in folder.ending_in(".jsonl") if is_segment_name(path.name)]
 
 
 class Copy:
@@ -81,11 +91,11 @@ class Copy:
         self._resources.close()
 
 
-def _twins(directory: Path) -> Iterator[tuple[Path, Path]]:
-    names = set(os.listdir(directory))  # noqa: PTH208
-    for name in sorted(names):
-        if name + COMPRESSED in names and segments.is_segment_name(name):
-            yield directory / name, directory / (name + COMPRESSED)
+def _twins(folder: Folder) -> Iterator[tuple[Path, Path]]:
+    names = folder.listing().names
+    for path in _plain_segments(folder):
+        if path.name + COMPRESSED in names:
+            yield path, path.with_name(path.name + COMPRESSED)
 
 
 def _are_same(plain: Path, twin: Path) -> bool:
@@ -93,21 +103,21 @@ def _are_same(plain: Path, twin: Path) -> bool:
         return have_same_content(one, other)
 
 
-def finish_after_crash(directory: Path) -> None:
+def finish_after_crash(folder: Folder) -> None:
     """Remove each compressed twin that adds nothing. It is made again if compression is still on."""
-    for plain, twin in _twins(directory):
+    for plain, twin in _twins(folder):
         if _are_same(plain, twin):
             with plain.open("rb") as file:
                 os.fsync(file.fileno())  # Someone may just have unpacked it.
-            sync_directory(directory)
+            sync_directory(folder.path)
             twin.unlink()
-            sync_directory(directory)
+            sync_directory(folder.path)
 
 
-def differing_twins(directory: Path) -> list[Path]:
+def differing_twins(folder: Folder) -> list[Path]:
     """Return compressed segments that a plain one of other content hides, as after a restore over the store."""
     found = []
-    for plain, twin in _twins(directory):
+    for plain, twin in _twins(folder):
         with suppress(FileNotFoundError):
             if not _are_same(plain, twin):
                 found.append(twin)
@@ -117,8 +127,8 @@ def differing_twins(directory: Path) -> list[Path]:
 class BackgroundCompression:
     """Makes one copy at a time on a thread of its own."""
 
-    def __init__(self, directory: Path) -> None:
-        self._directory = directory
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
         self._due: list[Segment] = []
         self._listed_with: Segment | None = None
         self._making: Future[Copy] | None = None
@@ -147,7 +157,7 @@ class BackgroundCompression:
         if time.monotonic() < self._retry_at:
             return None
         if not self._due and self._listed_with != open_segment:
-            self._due, self._listed_with = uncompressed_segments(self._directory)[::-1], open_segment
+            self._due, self._listed_with = uncompressed_segments(self._folder)[::-1], open_segment
         return self._due.pop() if self._due else None
 
     def _start(self, done: Copy | None, segment: Segment | None) -> None:

@@ -3,34 +3,34 @@
 import sqlite3
 from array import array
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from nats_sinks.records.record import Entry
-from nats_sinks.store.storage import CrossCheck, RawBatch, Storage
+from nats_sinks.store.storage import END, CrossCheck, RawBatch, Span, Storage
 from nats_sinks_file import index
-from nats_sinks_file.index import BLOCK, RUN, RUN_BLOCKS, Index, Progress
+from nats_sinks_file.catalogue_check import CatalogueCheck
+from nats_sinks_file.folder import Folder, segment_at
+from nats_sinks_file.index import BLOCK, REBUILD_ADVICE, RUN, RUN_BLOCKS, Index, Progress
 from nats_sinks_file.indexer import matches_log
 from nats_sinks_file.segment_file import COMPRESSED
-from nats_sinks_file.segments import LogFiles, segment_at
-
-_ADVICE = "`nats-sink recover CONFIG` rebuilds it"
+from nats_sinks_file.segments import LogFiles
 
 
 class IndexCheck(CrossCheck):
     """An index that is absent, unreadable or for other segments is no fault: nobody would use it."""
 
-    def __init__(self, storage: Storage, directory: Path, log: str) -> None:
+    def __init__(self, storage: Storage, folder: Folder, log: str) -> None:
         self._storage, self._log = storage, log
-        self._path = index.index_path(directory, log)
+        self._path = index.index_path(folder.path, log)
         self._run, self._expected = 0, index.empty_buckets()
-        self._seen = Progress()
+        self._folder = folder
         try:
             with Index.open(self._path) as saved:
                 self._progress = saved.progress()
         except sqlite3.Error:
             self._progress = Progress()
-        if not matches_log(self._progress, LogFiles(directory, log)):
+        if not matches_log(self._progress, LogFiles(folder, log)):
             self._progress = Progress()
+        self._catalogue = CatalogueCheck(folder, Span(log, 0, END), self._progress)
 
     def batches(self) -> Iterator[RawBatch]:
         return self._storage.batches(self._log)
@@ -44,7 +44,7 @@ class IndexCheck(CrossCheck):
         # The index is saved at commits, so it covers a batch whole or not at all.
         if not entries or entries[-1].log_index >= self._progress.size:
             return
-        self._seen.note_latest_of(entries)
+        self._catalogue.take(entries)
         for block, group in index.by_block(entries):
             if block // RUN_BLOCKS != self._run:
                 yield from self._compare_run()
@@ -56,16 +56,13 @@ class IndexCheck(CrossCheck):
     def finish(self) -> Iterator[str]:
         yield from self._compare_run()
         yield from self._empty_segments()
-        seen, claimed = self._seen, self._progress
-        higher = any(highest > claimed.highest.get(stream, 0) for stream, highest in seen.highest.items())
-        if higher or seen.newest_ns > claimed.newest_ns:
-            yield f"{self._path.name} hides the newest messages from the check for redelivery. {_ADVICE}"
+        yield from self._catalogue.finish()
 
     def _empty_segments(self) -> Iterator[str]:
         """A roll leaves one for a moment, after the last entry. Anywhere else it would hide records."""
-        files = LogFiles(self._path.parent, self._log)
+        files = LogFiles(self._folder, self._log)
         size = head.size if (head := files.commit_before()) else 0
-        for segment in files.segments:
+        for segment in files.within():
             with segment.open() as file:
                 if segment.first != size and not file.size:
                     yield f"{file.path.name} is empty, and not at the end of the log. Restore it, or move it out"
@@ -86,10 +83,10 @@ class IndexCheck(CrossCheck):
             return
         if hidden:  # Unless retention has erased those records since we read them.
             blocks = {self._run * RUN_BLOCKS + word % RUN_BLOCKS for word in hidden}
-            hidden &= set().union(*index.postings_of(LogFiles(self._path.parent, self._log), blocks))
+            hidden &= set().union(*index.postings_of(LogFiles(self._folder, self._log), blocks))
         if hidden:
             first = self._run * RUN + min(word % RUN_BLOCKS for word in hidden) * BLOCK
-            yield f"{self._path.name} lacks {len(hidden)} postings, from about entry {first} on. {_ADVICE}"
+            yield f"{self._path.name} lacks {len(hidden)} postings, from about entry {first} on. {REBUILD_ADVICE}"
 
     def _compare_claims(self, claims: list[tuple[str, int, str | None]]) -> Iterator[str]:
         try:
@@ -98,8 +95,8 @@ class IndexCheck(CrossCheck):
         except sqlite3.Error:
             return
         if lacking:
-            files, places = LogFiles(self._path.parent, self._log), [claim[1] for claim in lacking]
+            files, places = LogFiles(self._folder, self._log), [claim[1] for claim in lacking]
             lacking &= set(index.claims_of(files.entries(min(places), max(places) + 1)))
         if lacking:
             first = min(claim[1] for claim in lacking)
-            yield f"{self._path.name} lacks {len(lacking)} identities, from entry {first} on. {_ADVICE}"
+            yield f"{self._path.name} lacks {len(lacking)} identities, from entry {first} on. {REBUILD_ADVICE}"

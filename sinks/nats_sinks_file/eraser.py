@@ -14,6 +14,7 @@ from nats_sinks.records.record import TOMBSTONE_PREFIX, Record, Tombstone, decod
 from nats_sinks.store import runs
 from nats_sinks.store.log import Erasure
 from nats_sinks_file import compression, recovery
+from nats_sinks_file.folder import Folder
 from nats_sinks_file.indexer import Indexer, remove_index
 from nats_sinks_file.segment_file import Segment, SegmentFile
 from nats_sinks_file.segments import LogFiles, entry_index, read_lines
@@ -24,10 +25,11 @@ _CHUNK_BYTES = 2**20
 _DELIVERY = re.compile(rb',"stream":("(?:[^"\\]|\\.)*"),"stream_sequence":([0-9]+),')
 
 
-def erase(directory: Path, log: str, erasures: Sequence[Erasure], index: Indexer) -> None:
+def erase(folder: Folder, log: str, erasures: Sequence[Erasure], index: Indexer) -> None:
     """Each segment is replaced whole, so a crash leaves every record either as it was or erased."""
-    compression.finish_after_crash(directory)
-    for twin in compression.differing_twins(directory):
+    directory = folder.path
+    compression.finish_after_crash(folder)
+    for twin in compression.differing_twins(folder):
         raise IntegrityError(
             f"{twin} differs from its plain twin, and could keep what is erased. Move one of them out."
         )
@@ -38,23 +40,23 @@ def erase(directory: Path, log: str, erasures: Sequence[Erasure], index: Indexer
         sync_directory(directory / recovery.SET_ASIDE)  # An earlier run may have scrubbed one, and died before this.
     index.save(now=True)  # It must not end at a commit that a run takes in.
     replace_file(marker := directory / f"{log}.{_MARKER}", [])
-    files = LogFiles(directory, log)
+    files = LogFiles(folder, log)
     replaced: set[int] = set()
     for segment, some in groupby(erasures, lambda each: files.segment_of(each.tombstone.log_index)):
         tombstones = {each.tombstone.log_index: each.tombstone for each in some}
         content = _chunks(shrunk(_with_tombstones(segment, tombstones, replaced)))
         replace_file(segment.path, compression.compressed(content) if segment.is_compressed else content)
-    recovery.remove_partial_files(directory)  # A compressed copy that is being made has the records still.
+    recovery.remove_partial_files(folder)  # A compressed copy that is being made has the records still.
     index.forget([each.record for each in erasures if each.record.log_index in replaced], files)
     sync_directory(directory)  # Else the index's journal, which has the erased hashes, could outlast the marker.
     marker.unlink()
 
 
-def finish_after_crash(directory: Path) -> None:
+def finish_after_crash(folder: Folder) -> None:
     """The index may still know what was erased, so it is rebuilt."""
-    for marker in directory.glob(f"*.{_MARKER}"):
-        remove_index(directory, marker.stem)
-        sync_directory(directory)
+    for marker in folder.ending_in(f".{_MARKER}"):
+        remove_index(folder.path, marker.stem)
+        sync_directory(folder.path)
         marker.unlink()
 
 

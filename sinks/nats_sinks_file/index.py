@@ -13,13 +13,16 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
 from itertools import compress, groupby
 from pathlib import Path
+from typing import NamedTuple
 from zlib import crc32
 
 import msgspec
 
+from nats_sinks.common import ranges
 from nats_sinks.ledger.tree import HASH_SIZE
 from nats_sinks.records.record import Entry, Notice, Record
 from nats_sinks.store.storage import Subtrees
+from nats_sinks_file import catalogue
 from nats_sinks_file.segments import LogFiles
 
 BLOCK_HEIGHT = 8
@@ -32,49 +35,103 @@ SEQUENCE_GROUP = 256
 
 KEY_SEPARATOR = "\0"
 
-VERSION = 3
+REBUILD_ADVICE = "`nats-sink recover CONFIG` rebuilds it"
+
+_MAX_STRETCHES = 48
+
+VERSION = 4
 SCHEMA = f"""
-CREATE TABLE progress (id INTEGER PRIMARY KEY, json BLOB NOT NULL, checksum INTEGER NOT NULL);
+CREATE TABLE progress (id INTEGER PRIMARY KEY, size INTEGER NOT NULL, json BLOB NOT NULL, checksum INTEGER NOT NULL);
 CREATE TABLE postings (id INTEGER PRIMARY KEY, words BLOB NOT NULL, checksum INTEGER NOT NULL);
 CREATE TABLE claims (identity TEXT PRIMARY KEY, entry INTEGER NOT NULL, content TEXT) WITHOUT ROWID;
+CREATE TABLE removals (claims INTEGER NOT NULL);
+INSERT INTO removals VALUES (0);
+CREATE TRIGGER count_removals AFTER DELETE ON claims BEGIN UPDATE removals SET claims = claims + 1; END;
 CREATE TABLE subtrees (stop INTEGER PRIMARY KEY, start INTEGER NOT NULL, roots BLOB NOT NULL);
+{catalogue.SCHEMA}
 PRAGMA user_version = {VERSION};
 """
 
 Buckets = list["array[int]"]
 
 
+class Stretch(NamedTuple):
+    """Some runs, and the range of one stream's sequences in them."""
+
+    first_run: int
+    last_run: int
+    lowest: int
+    highest: int
+
+    def joined(self, later: "Stretch") -> "Stretch":
+        return Stretch(self.first_run, later.last_run, min(self.lowest, later.lowest), max(self.highest, later.highest))
+
+
 class Progress(msgspec.Struct):
-    """How much of the log the index covers."""
+    """How much of the log the index covers, and which of its runs a search can leave out."""
 
     size: int = 0
     root: bytes = b""
     claims: int = 0
+    claims_removed: int = 0
     statuses: dict[str, int] = {}
     newest_ns: int = -1
     """The latest JetStream time of any message."""
-    highest: dict[str, int] = {}
-    """By stream, the highest sequence."""
-    segments: list[int] = []
-    """The first entry of each, which shows that one is gone without opening the others."""
+    sequences: dict[str, list[Stretch]] = {}
+    """By stream. Stretches are the longer the older they are, so there are few."""
+    notices: dict[str, list[ranges.Range]] = {}
+    """By kind, the runs that have one."""
 
     def count(self, statuses: Mapping[str, int]) -> None:
         for status, change in statuses.items():
             self.statuses[status] = self.statuses.get(status, 0) + change
 
-    def note_latest(self, streams: list[str], times: list[int], sequences: list[int]) -> None:
-        self.newest_ns = max(self.newest_ns, max(times, default=-1))
-        for stream in set(streams):
-            highest = max(compress(sequences, map(stream.__eq__, streams)))
-            self.highest[stream] = max(highest, self.highest.get(stream, 0))
+    def note_messages(self, block: int, streams: list[str], times: list[int], sequences: list[int]) -> None:
+        self.newest_ns, run = max(self.newest_ns, max(times, default=-1)), block // RUN_BLOCKS
+        distinct = set(streams)
+        for stream in distinct:
+            own = sequences if len(distinct) == 1 else list(compress(sequences, map(stream.__eq__, streams)))
+            stretches, new = self.sequences.setdefault(stream, []), Stretch(run, run, min(own), max(own))
+            if stretches and stretches[-1].last_run == run:
+                new = stretches.pop().joined(new)
+            stretches.append(new)
+            if len(stretches) > _MAX_STRETCHES:
+                _join_two(stretches)
 
-    def note_latest_of(self, entries: Iterable[Entry]) -> None:
+    def note_entries(self, block: int, entries: Sequence[Entry]) -> None:
         messages = [entry for entry in entries if not isinstance(entry, Notice)]
-        self.note_latest(
+        self.note_messages(
+            block,
             [each.stream for each in messages],
             [each.jetstream_at_ns for each in messages],
             [each.stream_sequence for each in messages],
         )
+        run = block // RUN_BLOCKS
+        for kind in {entry.kind for entry in entries if isinstance(entry, Notice)}:
+            self.notices[kind] = ranges.merge([*self.notices.get(kind, ()), (run, run)])
+
+    def covers(self, block: int, entries: Sequence[Entry]) -> bool:
+        """Say whether a search for any of a block's entries would look at its run."""
+        needed, run = Progress(), block // RUN_BLOCKS
+        needed.note_entries(block, entries)
+        for stream, [new] in needed.sequences.items():
+            here = (each for each in self.sequences.get(stream, ()) if each.first_run <= run <= each.last_run)
+            if not any(each.lowest <= new.lowest and new.highest <= each.highest for each in here):
+                return False
+        return needed.newest_ns <= self.newest_ns and all(
+            ranges.within([(run, run)], self.notices.get(kind, ())) for kind in needed.notices
+        )
+
+
+def _join_two(stretches: list[Stretch]) -> None:
+    """Join the neighbours that are shortest for their age."""
+
+    def length_for_age(at: int) -> float:
+        first, last = stretches[at].first_run, stretches[at + 1].last_run
+        return (last - first + 1) / (stretches[-1].last_run - last + 1)
+
+    at = min(range(len(stretches) - 1), key=length_for_age)
+    stretches[at : at + 2] = [stretches[at].joined(stretches[at + 1])]
 
 
 def index_path(directory: Path, log: str) -> Path:
@@ -120,8 +177,8 @@ def claims_of(entries: Iterable[Entry]) -> list[tuple[str, int, str | None]]:
     return [(identity, entry.log_index, entry.content) for entry in holders for identity in entry.identities]
 
 
-def by_block(entries: Iterable[Entry]) -> Iterator[tuple[int, Iterator[Entry]]]:
-    return groupby(entries, lambda entry: entry.log_index // BLOCK)
+def by_block(entries: Iterable[Entry]) -> Iterator[tuple[int, list[Entry]]]:
+    return ((block, list(group)) for block, group in groupby(entries, lambda entry: entry.log_index // BLOCK))
 
 
 def empty_buckets() -> Buckets:
@@ -168,10 +225,14 @@ class Index:
 
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
+        self.catalogue = catalogue.Catalogue(connection)
 
-    @classmethod
-    def open(cls, path: Path) -> closing["Index"]:
-        return closing(cls(sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, isolation_level=None)))
+    @staticmethod
+    @contextmanager
+    def open(path: Path) -> Iterator["Index"]:
+        connection = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, isolation_level=None)
+        with closing(connection), garbled_text():
+            yield Index(connection)
 
     def close(self) -> None:
         self._db.close()
@@ -189,21 +250,30 @@ class Index:
         """None if the row is missing or damaged."""
         row = run * BUCKETS + bucket
         # One statement, so that the row and the progress are of the same commit.
-        query = (
-            "SELECT CAST(words AS BLOB), postings.checksum, json_extract(CAST(json AS TEXT), '$.size') "
-            "FROM postings, progress WHERE postings.id = ?"
-        )
+        query = "SELECT CAST(words AS BLOB), postings.checksum, size FROM postings, progress WHERE postings.id = ?"
         words, expected, size = self._db.execute(query, (row,)).fetchone() or (None, 0, 0)
         return words if words is not None and type(size) is int and checksum(row, words, size) == expected else None
 
     def blocks(self, key: str, start: int, stop: int) -> Iterator[int]:
         """In order, the blocks that may hold `key`, over the entries from `start` up to `stop`."""
         digest = _hash(key)
-        for run in range(start // RUN, -(-stop // RUN)):
+        for run in range(start // RUN, -(-stop // RUN) if start < stop else 0):
             words = self.words(run, digest % BUCKETS)
             places = range(RUN_BLOCKS) if words is None else _places(words, digest)
             blocks = (run * RUN_BLOCKS + place for place in places)
             yield from (block for block in blocks if start < (block + 1) * BLOCK and block * BLOCK < stop)
+
+    def notice_blocks(self, progress: Progress, kind: str, start: int, stop: int) -> Iterator[int]:
+        """Do as `blocks`, but read only the runs that have a notice of this kind."""
+        for first, last in progress.notices.get(kind, ()):
+            yield from self.blocks(notice_key(kind), max(start, first * RUN), min(stop, (last + 1) * RUN))
+
+    def delivery_blocks(self, progress: Progress, stream: str, group: int) -> Iterator[int]:
+        """Yield the blocks that may hold a group of sequences. It reads only the runs whose range has any."""
+        for each in progress.sequences.get(stream, ()):
+            if each.lowest // SEQUENCE_GROUP <= group <= each.highest // SEQUENCE_GROUP:
+                stop = min(progress.size, (each.last_run + 1) * RUN)
+                yield from self.blocks(delivery_key(stream, group), each.first_run * RUN, stop)
 
     @garbled_text()
     def subtrees(self, index: int) -> Subtrees | None:

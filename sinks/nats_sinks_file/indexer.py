@@ -22,6 +22,8 @@ from nats_sinks.store.checks import hash_lines
 from nats_sinks.store.storage import in_parts
 from nats_sinks.store.verdicts import Settled
 from nats_sinks_file import index
+from nats_sinks_file.catalogue import Period
+from nats_sinks_file.folder import Folder
 from nats_sinks_file.index import BLOCK, BLOCK_HEIGHT, BUCKETS, RUN, RUN_BLOCKS, Index, Progress
 from nats_sinks_file.segments import LogFiles
 
@@ -55,24 +57,28 @@ class Indexer(Index):
     """The writer's view, which includes what is not saved yet."""
 
     @index.garbled_text()
-    def __init__(self, directory: Path, log: str) -> None:
-        path = index.index_path(directory, log)
+    def __init__(self, folder: Folder, log: str) -> None:
+        self._folder, self._log = folder, log
+        path = index.index_path(folder.path, log)
         os.close(open_private(path, os.O_WRONLY | os.O_CREAT))
         super().__init__(sqlite3.connect(path, isolation_level=None, timeout=1))
         self._unsaved_bytes = 0
-        self._saved_at = time.monotonic()
+        self._saved_at = self._catalogued_at = time.monotonic()
+        self._catalogued: list[int] | None = None
         try:
             # A rollback journal, not WAL: a read-only copy then opens, and erased rows leave no trace.
             self._db.executescript("PRAGMA secure_delete = ON; PRAGMA cache_size = -8192;")
             if not self._db.execute("SELECT 1 FROM sqlite_schema").fetchone():
-                self._db.executescript(f"BEGIN; {index.SCHEMA}")
+                self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {index.SCHEMA}")
                 self._save_progress(Progress())
                 self._db.commit()
             self.done = self.progress()
-            files = LogFiles(directory, log)
+            files = LogFiles(folder, log)
             if not matches_log(self.done, files):
                 raise sqlite3.DatabaseError("it was made from other segments")
-            if self._db.execute("SELECT count(*) FROM claims").fetchone()[0] != self.done.claims:
+            # Counting them would take as long as the log is. Damaged pages fail when they are read.
+            query = "SELECT claims, EXISTS (SELECT 1 FROM claims) FROM removals"
+            if self._db.execute(query).fetchone() != (self.done.claims_removed, self.done.claims > 0):
                 raise sqlite3.DatabaseError("it has lost some identities")
             self._load(self.done.size // RUN)
             self._catch_up(files)
@@ -81,16 +87,16 @@ class Indexer(Index):
             raise
 
     @classmethod
-    def current(cls, directory: Path, log: str) -> "Indexer":
+    def current(cls, folder: Folder, log: str) -> "Indexer":
         """Open the index and bring it up to date, rebuilding it if need be."""
         try:
-            return cls(directory, log)
+            return cls(folder, log)
         except sqlite3.DatabaseError as error:
             if is_passing(error):
                 raise
             logger.warning("Rebuilding the index of log %s: %s.", log, error)
-            remove_index(directory, log)
-            return cls(directory, log)
+            remove_index(folder.path, log)
+            return cls(folder, log)
 
     def _load(self, run: int) -> None:
         self._run, self._buckets = run, index.empty_buckets()
@@ -117,15 +123,17 @@ class Indexer(Index):
                 self._add_claims(claims)
                 claims = []
         self._add_claims(claims)
-        self._note_segments(files)
+        self.update_catalogue(now=True)
         self.save(now=True)
 
-    def _note_segments(self, files: LogFiles) -> None:
-        """Vouch for the segments' names only while none is absent, so that readers go on finding a hole."""
-        firsts = [segment.first for segment in files.segments]
-        if firsts != self.done.segments and not any(files.holes(self.done.segments)):
-            self._begin()
-            self.done.segments = firsts
+    def update_catalogue(self, *, now: bool = False) -> None:
+        """It takes a listing, so it waits as long as a save may. Until then readers open the newer segments."""
+        if now or time.monotonic() - self._catalogued_at > _SAVE_SECONDS:
+            self._catalogued_at = time.monotonic()
+            files = LogFiles(self._folder, self._log)
+            if files.firsts is not self._catalogued:
+                self.catalogue.update_segments(files)
+                self._catalogued = files.firsts
 
     def words(self, run: int, bucket: int) -> bytes | None:
         if run == self._run:
@@ -146,7 +154,8 @@ class Indexer(Index):
         self._begin()
         for block, group in index.by_block(entries):
             index.post_entries(self._buckets_for(block), block, group)
-        self.done.note_latest_of(entries)
+            self.done.note_entries(block, group)
+            self.catalogue.add_period(block, Period.of(group))
         self.done.count(count_statuses(entries))
 
     def add_records(self, settled: Settled, signed: Signed, size_in_bytes: int) -> None:
@@ -155,19 +164,17 @@ class Indexer(Index):
         for block in range(commit.first // BLOCK, (commit.size - 1) // BLOCK + 1):
             start = block * BLOCK - commit.first
             part = slice(max(0, start), start + BLOCK)
-            messages = zip(batch.streams[part], batch.sequences[part], strict=True)
-            index.post(self._buckets_for(block), block, batch.derived[part], messages)
-        self.done.note_latest(batch.streams, batch.jetstream_times, batch.sequences)
+            streams, sequences = batch.streams[part], batch.sequences[part]
+            index.post(self._buckets_for(block), block, batch.derived[part], zip(streams, sequences, strict=True))
+            self.done.note_messages(block, streams, batch.jetstream_times[part], sequences)
+            first, at_ns = commit.first + part.start, signed.stored_at_ns
+            self.catalogue.add_period(block, Period(first, first + len(streams) - 1, at_ns, at_ns))
         self.done.count(settled.statuses)
         holders = [(entry, claim) for entry, claim in enumerate(batch.claims, commit.first) if claim]
         self._add_claims(
             [(identity, entry, claim.content) for entry, claim in holders for identity in claim.identities]
         )
         self._advance(commit, signed.roots, size_in_bytes)
-
-    def add_segment(self, first: int, previous: int | None) -> None:
-        if self.done.segments and self.done.segments[-1] == previous:
-            self.done.segments.append(first)
 
     def _add_claims(self, claims: list[tuple[str, int, str | None]]) -> None:
         # One statement, in which SQLite works while admission has the interpreter.
@@ -201,19 +208,28 @@ class Indexer(Index):
         for identity, entry, _ in index.claims_of(records):
             deleted = self._db.execute("DELETE FROM claims WHERE identity = ? AND entry = ?", (identity, entry))
             self.done.claims -= deleted.rowcount
+            self.done.claims_removed += deleted.rowcount
         self.done.count({status: -count for status, count in count_statuses(records).items()})
         self.done.count({"erased": sum(record.replay_of is None for record in records)})
         active = self._run
         for run, blocks in groupby(
             sorted({record.log_index // BLOCK for record in records}), lambda block: block // RUN_BLOCKS
         ):
-            fresh = index.postings_of(files, changed := list(blocks))
+            fresh, changed = index.empty_buckets(), list(blocks)
+            for block in changed:
+                entries = list(files.entries(block * BLOCK, (block + 1) * BLOCK))
+                index.post_entries(fresh, block, entries)
+                self.catalogue.replace_period(block, Period.of(entries))
             places = {block % RUN_BLOCKS for block in changed}
             self._load(run)
             for bucket, words in zip(self._buckets, fresh, strict=True):
                 bucket[:] = array("I", [word for word in bucket if word % RUN_BLOCKS not in places]) + words
+            # Rows that are only replaced would keep their half-empty pages.
+            self._db.execute("DELETE FROM postings WHERE id BETWEEN ? AND ?", (run * BUCKETS, (run + 1) * BUCKETS - 1))
             self._write_run(self.done.size)
         self._load(active)
+        self.catalogue.forget_segments({files.segment_of(record.log_index).first for record in records})
+        self._catalogued = None
         self._db.commit()
 
     def save(self, *, now: bool = False) -> None:
@@ -233,11 +249,12 @@ class Indexer(Index):
         rows = enumerate((bucket.tobytes() for bucket in self._buckets), self._run * BUCKETS)
         values = [(row, words, index.checksum(row, words, size)) for row, words in rows]
         self._db.executemany("INSERT OR REPLACE INTO postings VALUES (?, ?, ?)", values)
+        self.catalogue.save_periods()
         self._save_progress(replace(self.done, size=size))
 
     def _save_progress(self, progress: Progress) -> None:
         data = encode(progress)
-        self._db.execute("INSERT OR REPLACE INTO progress VALUES (0, ?, ?)", (data, crc32(data)))
+        self._db.execute("INSERT OR REPLACE INTO progress VALUES (0, ?, ?, ?)", (progress.size, data, crc32(data)))
 
 
 def is_passing(error: sqlite3.Error) -> bool:

@@ -8,12 +8,19 @@ import errno
 import fcntl
 import os
 import time
+from contextlib import suppress
 from pathlib import Path
 
 from nats_sinks.common.durable import open_private
-from nats_sinks.errors import StoreUnavailable
+from nats_sinks.errors import ConfigError, StoreUnavailable
 
 _WAIT_SECONDS = 60
+
+
+def refuse_root_in_others_store(directory: Path) -> None:
+    with suppress(FileNotFoundError):
+        if (owner := (directory / "writer.lock").stat().st_uid) != os.geteuid() == 0:
+            raise ConfigError(f"User {owner} owns this store, and could not read root's files. Run as that user.")
 
 
 class Lock:

@@ -1,6 +1,5 @@
 """The Log contract, over a directory: holds the daemon's lock, and opens a Writer whenever it has none."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
@@ -15,7 +14,7 @@ from nats_sinks.store.destination import Appended
 from nats_sinks.store.log import Archived, Erasure, Log
 from nats_sinks_file.compression import BackgroundCompression, Copy, uncompressed_segments
 from nats_sinks_file.index import lookup_keys
-from nats_sinks_file.locks import Lock, WriterLock
+from nats_sinks_file.locks import Lock, WriterLock, refuse_root_in_others_store
 from nats_sinks_file.options import FileOptions
 from nats_sinks_file.segments import LogFiles
 from nats_sinks_file.storage import FileStorage
@@ -31,7 +30,7 @@ class FileLog(Log):
 
     def __init__(self, config: Config, options: FileOptions, storage: FileStorage) -> None:
         super().__init__(config, storage)
-        self._options, self._directory = options, options.directory
+        self._options, self._directory, self._folder = options, options.directory, storage.folder
         self._daemon_lock: Lock | None = None
         self._writer: Writer | None = None
         self._in_use = False
@@ -42,7 +41,7 @@ class FileLog(Log):
 
     def probe(self) -> str:
         require_writable_directory(self._directory, "sink.directory")
-        self._refuse_root_in_others_store()
+        refuse_root_in_others_store(self._directory)
         continuity = Continuity(self.storage, self.state)
         continuity.breaks()
         if not self._directory.exists():
@@ -50,9 +49,8 @@ class FileLog(Log):
         written = list(self._directory.glob("*.lock"))
         for log in set(self.storage.logs()) - continuity.closed:
             written += self._directory.glob(f"{log}.index.sqlite*")
-            written += [
-                segment.path for segment in LogFiles(self._directory, log).segments[-1:] if not segment.is_compressed
-            ]
+            if (last := LogFiles(self._folder, log).last) and not last.is_compressed:
+                written.append(last.path)
         for path in written:
             require_writable_file(path, "sink.directory")
         heads = filter(None, map(self.storage.head, self.storage.logs()))
@@ -64,7 +62,7 @@ class FileLog(Log):
             self._take_daemon_lock()
         self.store_id()
         if self._options.compression == "zstd" and not self._compression:
-            self._compression = BackgroundCompression(self._directory)
+            self._compression = BackgroundCompression(self._folder)
 
     def _take_daemon_lock(self) -> None:
         if not (self._daemon_lock and self._daemon_lock.in_place()):
@@ -85,12 +83,7 @@ class FileLog(Log):
             Continuity(self.storage, self.state, consent).breaks()
         if not self._in_use:
             make_directory(self._directory)
-        self._refuse_root_in_others_store()
-
-    def _refuse_root_in_others_store(self) -> None:
-        with suppress(FileNotFoundError):
-            if (owner := (self._directory / "writer.lock").stat().st_uid) != os.geteuid() == 0:
-                raise ConfigError(f"User {owner} owns this store, and could not read root's files. Run as that user.")
+        refuse_root_in_others_store(self._directory)
 
     @contextmanager
     def _writing(self) -> Iterator[Writer]:
@@ -163,7 +156,7 @@ class FileLog(Log):
         with self.storage.faults():
             # A running daemon may come first, and each new writer takes an unfinished copy for a crash's.
             for _ in range(_ARCHIVE_ROUNDS):
-                for segment in uncompressed_segments(self._directory):
+                for segment in uncompressed_segments(self._folder):
                     with (
                         suppress(FileNotFoundError),
                         closing(Copy(segment)) as copy,
@@ -171,7 +164,7 @@ class FileLog(Log):
                     ):
                         if copy.put_in_place():
                             done = done.plus(copy.plain_bytes, copy.bytes)
-            return done._replace(left=len(uncompressed_segments(self._directory)))
+            return done._replace(left=len(uncompressed_segments(self._folder)))
 
     def stop(self) -> None:
         try:

@@ -8,6 +8,9 @@ from typing import NamedTuple
 
 from nats_sinks.common.durable import PARTIAL_SUFFIX, make_directory, replace_file, sync_directory, write_all
 from nats_sinks.ledger.commit import Commit
+from nats_sinks.store.reader import OnDamage, Reader
+from nats_sinks.store.storage import Storage
+from nats_sinks_file.folder import Folder
 from nats_sinks_file.segment_file import Segment
 from nats_sinks_file.segments import LogFiles, commits_backwards
 
@@ -47,11 +50,10 @@ def read_tail(segment: Segment, known_durable: int) -> Tail:
     return Tail(start, end, size, head, is_damaged)
 
 
-def misnamed(directory: Path, log: str) -> str | None:
+def misnamed(files: LogFiles, last: Segment) -> str | None:
     """Entries are found by their segment's name, so any that were added under a wrong one would be hidden."""
-    files = LogFiles(directory, log)
-    last = files.segments.pop()
-    size = before.size if (before := files.commit_before()) else 0
+    earlier = (files.segment_of(first) for first in reversed(files.firsts[:-1]))
+    size = next((stop for segment in earlier if (stop := files.stop_of(segment)) != segment.first), 0)
     return None if size == last.first else f"{last.path.name} does not follow on from the {size} entries before it"
 
 
@@ -59,6 +61,14 @@ def tails_set_aside(directory: Path) -> dict[str, int]:
     """The size of each, by its path in the store."""
     paths = sorted((directory / SET_ASIDE).glob("*.tail"))
     return {f"{SET_ASIDE}/{path.name}": path.stat().st_size for path in paths if _TAIL_NAME.fullmatch(path.name)}
+
+
+def unrecorded_tails(directory: Path, storage: Storage) -> dict[str, int]:
+    """Return those of them that no notice names."""
+    if tails := tails_set_aside(directory):
+        for _, notice in Reader(storage, (), OnDamage.SKIP).notices("set_aside"):
+            tails.pop(notice.data.get("file", ""), None)
+    return tails
 
 
 def set_aside(segment: Segment, tail: Tail) -> Path:
@@ -84,8 +94,7 @@ def make_durable(segment: Segment, tail: Tail) -> None:
     sync_directory(segment.path.parent)
 
 
-def remove_partial_files(directory: Path) -> None:
+def remove_partial_files(folder: Folder) -> None:
     """These are copies that a crash cut short. Their originals are still in place."""
-    for folder in directory, directory / SET_ASIDE:
-        for path in folder.glob(f"*{PARTIAL_SUFFIX}"):
-            path.unlink(missing_ok=True)
+    for path in *folder.ending_in(PARTIAL_SUFFIX), *(folder.path / SET_ASIDE).glob(f"*{PARTIAL_SUFFIX}"):
+        path.unlink(missing_ok=True)

@@ -1,23 +1,22 @@
 """The Replica contract, over a directory."""
 
-import os
 import sqlite3
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from nats_sinks.common.durable import make_directory, replace_file, sync_directory, sync_found
 from nats_sinks.common.strictjson import encode
-from nats_sinks.errors import ConfigError, IntegrityError, StoreInUse
+from nats_sinks.errors import IntegrityError, StoreInUse
 from nats_sinks.ledger.commit import decode_commit
 from nats_sinks.store.checks import check_batch, tree_before
 from nats_sinks.store.log import Erasure
-from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.replica import CopiedBatch, Replica
+from nats_sinks.store.storage import END
 from nats_sinks_file import compression, eraser, recovery
 from nats_sinks_file.appender import Appender
 from nats_sinks_file.index import Index, index_path
 from nats_sinks_file.indexer import Indexer
-from nats_sinks_file.locks import Lock, WriterLock
+from nats_sinks_file.locks import Lock, WriterLock, refuse_root_in_others_store
 from nats_sinks_file.options import FileOptions
 from nats_sinks_file.segments import LogFiles, commits_backwards
 from nats_sinks_file.shrinker import shrunk
@@ -32,14 +31,13 @@ class FileReplica(Replica):
     def __init__(self, options: FileOptions) -> None:
         self._options, self._directory = options, options.directory
         self.storage = FileStorage(options.directory)
+        self._folder = self.storage.folder
         self._lock: WriterLock | None = None
         self._appending: tuple[str, Appender] | None = None
 
     @contextmanager
     def _daemon_lock(self) -> Iterator[None]:
-        with suppress(FileNotFoundError):
-            if (owner := (self._directory / "writer.lock").stat().st_uid) != os.geteuid() == 0:
-                raise ConfigError(f"User {owner} owns this store, and could not read root's files. Run as that user.")
+        refuse_root_in_others_store(self._directory)
         with closing(Lock(self._directory, "daemon")) as lock:
             if not lock.try_take():
                 raise StoreInUse(f"A daemon or another copy is writing to {self._directory}. Wait for it, or stop it.")
@@ -60,9 +58,9 @@ class FileReplica(Replica):
             sync_found(self._directory / REPLICA_MARK)
         else:
             replace_file(self._directory / REPLICA_MARK, [_MARK_TEXT])
-        recovery.remove_partial_files(self._directory)
-        compression.finish_after_crash(self._directory)
-        eraser.finish_after_crash(self._directory)
+        recovery.remove_partial_files(self._folder)
+        compression.finish_after_crash(self._folder)
+        eraser.finish_after_crash(self._folder)
         for log in self.storage.logs():
             self._cut_unfinished_write(log)
         self.finish()
@@ -70,8 +68,8 @@ class FileReplica(Replica):
 
     def _cut_unfinished_write(self, log: str) -> None:
         """Cut the log back to its last whole batch. One write has many batches, and a power cut can tear any."""
-        files = LogFiles(self._directory, log)
-        segment, indexed = files.segments[-1], self._indexed(log)
+        files = LogFiles(self._folder, log)
+        segment, indexed = files.segment_of(END), self._indexed(log)
         tail = recovery.read_tail(segment, indexed)
         if (
             segment.is_compressed
@@ -103,9 +101,7 @@ class FileReplica(Replica):
 
     def _remove_tails(self) -> None:
         """Delete what was cut off. The source has it, and an erasure there would not reach it here."""
-        if tails := recovery.tails_set_aside(self._directory):
-            for _, notice in Reader(self.storage, (), OnDamage.SKIP).notices("set_aside"):
-                tails.pop(notice.data.get("file", ""), None)
+        if tails := recovery.unrecorded_tails(self._directory, self.storage):
             for name in tails:
                 (self._directory / name).unlink()
             sync_directory(self._directory / recovery.SET_ASIDE)
@@ -113,8 +109,7 @@ class FileReplica(Replica):
     def append(self, log: str, batches: Sequence[CopiedBatch]) -> None:
         if self._appending is None or self._appending[0] != log:
             self._close_appender()
-            segments = LogFiles(self._directory, log).segments
-            self._appending = log, Appender(self._options, log, segments[-1] if segments else None)
+            self._appending = log, Appender(self._options, log, LogFiles(self._folder, log).last)
         _, appender = self._appending
         lines = [line for sound, _ in batches for line in (*sound.lines, encode(sound.commit))]
         if any(sound.hashed.tombstones for sound, _ in batches):
@@ -135,17 +130,17 @@ class FileReplica(Replica):
     def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
         self._check_lock()
         self._close_appender()  # Its segment may be replaced.
-        with closing(Indexer.current(self._directory, log)) as index:
-            eraser.erase(self._directory, log, erasures, index)
+        with closing(Indexer.current(self._folder, log)) as index:
+            eraser.erase(self._folder, log, erasures, index)
 
     def finish(self) -> None:
-        for log in self.storage.logs():
-            Indexer.current(self._directory, log).close()
         if self._options.compression == "zstd":
-            for segment in compression.uncompressed_segments(self._directory):
+            for segment in compression.uncompressed_segments(self._folder):
                 with closing(compression.Copy(segment)) as copy:
                     self._check_lock()
                     copy.put_in_place()
+        for log in self.storage.logs():
+            Indexer.current(self._folder, log).close()
 
     @contextmanager
     def promotion(self) -> Iterator[None]:

@@ -3,58 +3,30 @@
 Every entry line carries its index, so an entry is found by bisection and no offsets are kept anywhere.
 """
 
-import os
 import re
-from bisect import bisect_right
-from collections.abc import Collection, Iterator
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator, Mapping
 from functools import partial
 from io import BytesIO
 from itertools import pairwise
-from pathlib import Path
 
 from nats_sinks.common.ranges import Range
 from nats_sinks.ledger.commit import COMMIT_PREFIX, Commit, decode_commit
 from nats_sinks.records.record import Entry, decode_entry
 from nats_sinks.store import runs
-from nats_sinks.store.chain import LOG_ID_PATTERN
-from nats_sinks.store.storage import RawBatch
+from nats_sinks.store.storage import END, RawBatch
+from nats_sinks_file.folder import Folder, is_segment_name, plain_name
 from nats_sinks_file.segment_file import Segment, SegmentFile
 
 MAX_LINE_BYTES = 2**28
 """A line takes up to twice its body, and NATS allows bodies of 64 MiB."""
 
-_NAME = re.compile(rf"({LOG_ID_PATTERN})\.([0-9]{{12}})\.jsonl(?:\.zst)?")
 _ENTRY_START = re.compile(rb'\{"schema":"[a-z0-9_.]+","log_index":([0-9]{1,15}),')
 _READ_BYTES = 2**16
 _NOT_ENTRIES = (COMMIT_PREFIX, runs.PREFIX)
 _LF = ord("\n")
 # More than any batch that we write, so that a file with no commit lines is still read in bounded memory.
 _MAX_BATCH_BYTES = 2**28
-
-
-def segment_at(directory: Path, log: str, first: int) -> Segment:
-    return Segment(first, directory / f"{log}.{first:012d}.jsonl")
-
-
-def is_segment_name(name: str) -> bool:
-    return bool(_NAME.fullmatch(name))
-
-
-def _names(directory: Path) -> list[re.Match[str]]:
-    changed_ns = directory.stat().st_mtime_ns
-    names = set(os.listdir(directory))  # noqa: PTH208
-    if directory.stat().st_mtime_ns != changed_ns:  # A listing can miss both names of one that is being compressed.
-        names.update(os.listdir(directory))  # noqa: PTH208
-    return list(filter(None, map(_NAME.fullmatch, sorted(names))))
-
-
-def log_ids(directory: Path) -> list[str]:
-    return sorted({name[1] for name in _names(directory)})
-
-
-def stray_files(directory: Path) -> list[Path]:
-    paths = [*directory.rglob("*.jsonl"), *directory.rglob("*.jsonl.zst")]
-    return [path for path in sorted(paths) if not _NAME.fullmatch(str(path.relative_to(directory)))]
 
 
 def entry_index(line: bytes) -> int | None:
@@ -135,38 +107,56 @@ def _seek_entry(file: SegmentFile, index: int) -> int:
 
 
 class LogFiles:
-    """The segments of one log, as they were when this was made."""
+    """The segments of one log, as they were when this was made. Making it costs nothing for each of them."""
 
-    def __init__(self, directory: Path, log: str) -> None:
-        self.log = log
-        # Of twins, the plain one counts. It sorts first, so it comes last here.
-        names = {int(name[2]): name[0] for name in reversed(_names(directory)) if name[1] == log}
-        self.segments = [Segment(first, directory / name) for first, name in reversed(names.items())]
+    def __init__(self, folder: Folder, log: str) -> None:
+        self.folder, self.log, self.listing = folder, log, folder.listing()
+        self.firsts = self.listing.firsts.get(log, [])
+        """The first entry of each segment."""
+
+    def _at(self, position: int) -> Segment:
+        return self.folder.segment(self.listing, self.log, self.firsts[position])
 
     def _position(self, index: int) -> int:
-        return max(0, bisect_right(self.segments, index, key=lambda segment: segment.first) - 1)
+        return max(0, bisect_right(self.firsts, index) - 1)
+
+    @property
+    def last(self) -> Segment | None:
+        return self._at(-1) if self.firsts else None
 
     def segment_of(self, index: int) -> Segment:
-        return self.segments[self._position(index)]
+        return self._at(self._position(index))
+
+    def within(self, start: int = 0, stop: int = END) -> Iterator[Segment]:
+        """Yield the segments that hold the entries from `start` up to `stop`."""
+        return map(self._at, range(self._position(start), bisect_left(self.firsts, stop) if start < stop else 0))
+
+    def sealed_names(self) -> set[str]:
+        """Return the files of all segments but the last."""
+        low, high = plain_name(self.log, 0), plain_name(self.log, self.firsts[-1] if self.firsts else 0)
+        return {name for name in self.listing.names if low <= name < high and is_segment_name(name)}
 
     def entries(self, start: int, stop: int) -> Iterator[Entry]:
         return filter(None, map(decode_entry, self.lines(start, stop)))
 
-    def holes(self, known_firsts: Collection[int]) -> Iterator[Range]:
-        """Yield the entries that no segment holds. Each segment is opened only if the names are not the known ones."""
-        if self.segments and self.segments[0].first:
-            yield 0, self.segments[0].first - 1
-        successors = dict(pairwise(known_firsts))
-        for segment, following in pairwise(self.segments):
-            if successors.get(segment.first) != following.first:
-                with segment.open() as file:
-                    last, _ = next(commits_backwards(file, file.size), (None, 0))
-                if (size := last.size if last else segment.first) < following.first:
-                    yield size, following.first - 1
+    def stop_of(self, segment: Segment) -> int:
+        """Return the size of the log at the segment's last commit."""
+        with segment.open() as file:
+            last, _ = next(commits_backwards(file, file.size), (None, 0))
+        return last.size if last else segment.first
+
+    def holes(self, known_stops: Mapping[int, int]) -> Iterator[Range]:
+        """Yield the entries that no segment holds. A segment is opened only if the next is not the known one."""
+        if self.firsts and self.firsts[0]:
+            yield 0, self.firsts[0] - 1
+        for first, following in pairwise(self.firsts):
+            if known_stops.get(first) != following and (stop := self.stop_of(self.segment_of(first))) < following:
+                yield stop, following - 1
 
     def commit_before(self, index: int | None = None) -> Commit | None:
         """The last sound commit line before the entry `index`, or of all."""
-        for segment in reversed(self.segments if index is None else self.segments[: self._position(index) + 1]):
+        count = self._position(END if index is None else index) + 1 if self.firsts else 0
+        for segment in map(self._at, reversed(range(count))):
             with segment.open() as file:
                 end = file.size if index is None else _seek_entry(file, index)
                 for commit, _ in commits_backwards(file, end):
@@ -175,16 +165,14 @@ class LogFiles:
         return None
 
     def batches(self, start: int = 0) -> Iterator[RawBatch]:
-        for segment in self.segments[self._position(start) :]:
+        for segment in self.within(start):
             with segment.open(_READ_BYTES) as file:
                 offset = _seek_entry(file, start) if start > segment.first else 0
                 yield from _batches_in(file, file.path.name, None if offset else 1, start)
 
     def lines(self, start: int, stop: int) -> Iterator[bytes]:
         """The entry lines from `start` up to `stop`, with their line ends."""
-        for segment in self.segments[self._position(start) :]:
-            if segment.first >= stop or start >= stop:
-                return
+        for segment in self.within(start, stop):
             with segment.open() as file:
                 end = _seek_entry(file, stop)
                 if file.read_at(len(runs.PREFIX), end) == runs.PREFIX:  # It has the index of its last entry.

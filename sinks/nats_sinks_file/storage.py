@@ -8,7 +8,6 @@ import sqlite3
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
 from pathlib import Path
 
 from nats_sinks.common import ranges
@@ -16,18 +15,17 @@ from nats_sinks.errors import StoreUnavailable
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.records.record import Notice, Ref, count_statuses, is_replay
 from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Space, Span, Storage, Subtrees
-from nats_sinks_file import segments
 from nats_sinks_file.compression import differing_twins
 from nats_sinks_file.crosscheck import IndexCheck
+from nats_sinks_file.folder import Folder, segment_at
 from nats_sinks_file.index import (
     BLOCK,
     BLOCK_HEIGHT,
+    REBUILD_ADVICE,
     SEQUENCE_GROUP,
     Index,
     Progress,
-    delivery_key,
     index_path,
-    notice_key,
 )
 from nats_sinks_file.indexer import Indexer, matches_log
 from nats_sinks_file.segments import LogFiles
@@ -41,10 +39,12 @@ class FileStorage(Storage):
     subtree_height = BLOCK_HEIGHT
 
     def __init__(self, directory: Path) -> None:
-        self.directory = directory
+        self.directory, self.folder = directory, Folder(directory)
         self.live_indexes: dict[str, Indexer] = {}
         """A writer's own, which have what is not saved yet."""
         self._listings: dict[str, LogFiles] = {}
+        self._whole: dict[str, list[int]] = {}
+        """By log, the listing in which it was last found to lack no segment."""
         self._warned: set[str] = set()
 
     @contextmanager
@@ -71,7 +71,7 @@ class FileStorage(Storage):
 
     def has_log_at(self, location: str, log: str) -> bool | None:
         try:
-            return log in segments.log_ids(Path(location)) if Path(location).is_absolute() else None
+            return log in Folder(Path(location)).log_ids() if Path(location).is_absolute() else None
         except (FileNotFoundError, NotADirectoryError):
             return False
         except OSError:
@@ -85,19 +85,24 @@ class FileStorage(Storage):
         with self.faults():
             if not self.directory.exists():
                 return None
-            used = 0
-            for entry in list(os.scandir(self.directory)):
+            known: dict[str, int] = {}
+            for log in self.logs():
+                with suppress(sqlite3.Error), self._index(log) as index:
+                    known |= index.catalogue.sizes()
+            names = self.folder.listing().names
+            used = sum(map(known.__getitem__, names & known.keys()))
+            for name in names - known.keys():
                 with suppress(FileNotFoundError):
-                    used += entry.stat().st_size
+                    used += (self.directory / name).stat().st_size
             return Space(used, shutil.disk_usage(self.directory).free)
 
     # The logs
 
     def _files(self, log: str, up_to: int = END) -> LogFiles:
-        """List the log's segments, unless the last listing has those of the entries up to this one."""
+        """Look at the directory, unless the last listing has the segments of the entries up to this one."""
         known = self._listings.get(log)
-        if not (known and known.segments and up_to < known.segments[-1].first):
-            known = self._listings[log] = LogFiles(self.directory, log)
+        if not (known and known.firsts and up_to < known.firsts[-1]):
+            known = self._listings[log] = LogFiles(self.folder, log)
         return known
 
     def exists(self) -> bool:
@@ -107,15 +112,15 @@ class FileStorage(Storage):
     def logs(self) -> list[str]:
         self._listings.clear()
         with self.faults():
-            return segments.log_ids(self.directory) if self.directory.exists() else []
+            return self.folder.log_ids() if self.directory.exists() else []
 
     def head(self, log: str) -> Commit | None:
         with self.faults():
-            if not (self.directory.exists() and (files := self._files(log)).segments):
+            if not (self.directory.exists() and (last := (files := self._files(log)).last)):
                 return None
             head = files.commit_before()
             # The writer may not have synced it yet. Read-only media refuse, and need no sync.
-            with files.segments[-1].open() as file:
+            with last.open() as file:
                 try:
                     os.fsync(file.fileno())
                 except OSError as error:
@@ -136,14 +141,20 @@ class FileStorage(Storage):
             return [line[:-1] for line in self._files(span.log, span.stop).lines(span.start, span.stop)]
 
     def absent(self, log: str) -> list[str]:
-        known: list[int] = []
-        with suppress(sqlite3.Error), self._index(log) as index:
-            known = index.progress().segments
         with self.faults():
+            files = self._files(log)
+            if self._whole.get(log) is files.firsts:
+                return []
+            known: dict[int, int] = {}
+            with suppress(sqlite3.Error), self._index(log) as index:
+                self._progress(index, log)
+                known = index.catalogue.stops()
+            if not (holes := list(files.holes(known))):
+                self._whole[log] = files.firsts
             return [
-                f"its entries {first}-{last}, which began with {segments.segment_at(self.directory, log, first).path}. "
+                f"its entries {first}-{last}, which began with {segment_at(self.directory, log, first).path}. "
                 "Put those segments back as they were"
-                for first, last in self._files(log).holes(known)
+                for first, last in holes
             ]
 
     # The index
@@ -165,32 +176,53 @@ class FileStorage(Storage):
         return progress
 
     def candidates(self, field: str, values: Sequence[str], after: Ref | None) -> Iterator[Span]:
+        def blocks(index: Index, progress: Progress, start: int, stop: int) -> Iterator[int]:
+            return (block for value in values for block in index.blocks(value, start, stop))
+
         for log in self.logs():
             if after is None or log >= after.log:
                 start = after.index + 1 if after and after.log == log else 0
-                yield from self._spans(Span(log, start, END), lambda progress: values)
+                yield from self._spans(Span(log, start, END), blocks)
 
     def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
+        def blocks(index: Index, progress: Progress, start: int, stop: int) -> Iterator[int]:
+            return (block for kind in kinds for block in index.notice_blocks(progress, kind, start, stop))
+
         for span in [within] if within else [Span(log, 0, END) for log in self.logs()]:
-            yield from self._spans(span, lambda progress: map(notice_key, kinds))
+            yield from self._spans(span, blocks)
 
     def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
-        def keys(progress: Progress) -> Iterator[str]:
-            highest = min(last, progress.highest.get(stream, -1))  # A purge can span billions.
-            return map(partial(delivery_key, stream), range(first // SEQUENCE_GROUP, highest // SEQUENCE_GROUP + 1))
+        def blocks(index: Index, progress: Progress, start: int, stop: int) -> Iterator[int]:
+            # A purge can span billions.
+            stored = [(each.lowest, each.highest) for each in progress.sequences.get(stream, ())]
+            for lowest, highest in ranges.within(stored, [(first, last)]):
+                for group in range(lowest // SEQUENCE_GROUP, highest // SEQUENCE_GROUP + 1):
+                    yield from index.delivery_blocks(progress, stream, group)
 
         with self.faults():
             for log in self.logs():
                 size = head.size if (head := self.head(log)) else 0
-                for _, start, stop in self._spans(Span(log, 0, size), keys):
+                for _, start, stop in self._spans(Span(log, 0, size), blocks):
                     for entry in self._files(log, stop).entries(start, stop):
                         if isinstance(entry, Notice) or entry.stream != stream or is_replay(entry):
                             continue
                         if first <= entry.stream_sequence <= last:
                             yield Arrival(log, entry.log_index, entry.stream_sequence, entry.jetstream_at_ns)
 
-    def _spans(self, within: Span, keys: Callable[[Progress], Iterable[str]]) -> Iterator[Span]:
-        """Yield the blocks that may hold one of the keys, and then whatever the index does not cover."""
+    def stored_before(self, log: str, time_ns: int) -> list[Span]:
+        with self.faults():
+            try:
+                with self._index(log) as index:
+                    indexed = self._progress(index, log).size
+                    found = index.catalogue.stored_before(max(-END, min(time_ns, END)))
+            except sqlite3.Error as error:
+                self._warn_of_index(log, error)
+                return [Span(log, 0, END)]
+            size = head.size if (head := self.head(log)) else 0
+        return [Span(log, first, last + 1) for first, last in ranges.merge([*found, (indexed, size - 1)])]
+
+    def _spans(self, within: Span, find: Callable[[Index, Progress, int, int], Iterable[int]]) -> Iterator[Span]:
+        """Yield the blocks that `find` names, and then whatever the index does not cover."""
         log, start, stop = within
         blocks: set[int] = set()
         with self.faults():
@@ -198,7 +230,7 @@ class FileStorage(Storage):
                 with self._index(log) as index:
                     progress = self._progress(index, log)
                     indexed = min(stop, progress.size)
-                    blocks = {block for key in keys(progress) for block in index.blocks(key, start, indexed)}
+                    blocks = set(find(index, progress, start, indexed))
             except sqlite3.Error as error:
                 self._warn_of_index(log, error)
                 indexed = 0
@@ -208,8 +240,7 @@ class FileStorage(Storage):
 
     def _warn_of_index(self, log: str, error: sqlite3.Error) -> None:
         if log not in self._warned:
-            advice = "`nats-sink recover CONFIG` rebuilds it"
-            logger.warning("Reading all of log %s, as its index cannot be used: %s. %s.", log, error, advice)
+            logger.warning("Reading all of log %s, as its index cannot be used: %s. %s.", log, error, REBUILD_ADVICE)
             self._warned.add(log)
 
     def subtrees(self, log: str, index: int) -> Subtrees | None:
@@ -235,10 +266,10 @@ class FileStorage(Storage):
 
     def cross_check(self, log: str) -> CrossCheck:
         with self.faults():
-            return IndexCheck(self, self.directory, log)
+            return IndexCheck(self, self.folder, log)
 
     def strays(self) -> list[str]:
         with self.faults():
             if not self.directory.exists():
                 return []
-            return [str(path) for path in (*segments.stray_files(self.directory), *differing_twins(self.directory))]
+            return [str(path) for path in (*self.folder.strays(), *differing_twins(self.folder))]

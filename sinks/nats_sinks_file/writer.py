@@ -17,11 +17,11 @@ from nats_sinks.store.continuity import Break, Consent, Continuity
 from nats_sinks.store.destination import Appended
 from nats_sinks.store.identity import new_store_id
 from nats_sinks.store.log import Erasure, Log
-from nats_sinks.store.reader import OnDamage, Reader
+from nats_sinks.store.storage import END
 from nats_sinks.store.verdicts import Earlier, Holder, Known, Sought, identities_of, outcome_of, settle
 from nats_sinks_file import compression, eraser, recovery
 from nats_sinks_file.appender import Appender
-from nats_sinks_file.index import BLOCK, SEQUENCE_GROUP, delivery_key
+from nats_sinks_file.index import BLOCK, SEQUENCE_GROUP
 from nats_sinks_file.indexer import Indexer, is_passing, remove_index
 from nats_sinks_file.locks import WriterLock
 from nats_sinks_file.options import FileOptions
@@ -45,7 +45,7 @@ class Writer:
         rebuild: bool = False,
     ) -> None:
         self._owner, self._storage, self._directory = owner, storage, options.directory
-        self._indexes = storage.live_indexes
+        self._folder, self._indexes = storage.folder, storage.live_indexes
         self.done: list[str] = []
         """What recovery did, for the operator."""
         with ExitStack() as self._resources:
@@ -53,16 +53,16 @@ class Writer:
             self._resources.callback(self.lock.close)
             self._resources.callback(self._indexes.clear)
             continuity = Continuity(storage, owner.state, consent)
-            recovery.remove_partial_files(self._directory)
-            compression.finish_after_crash(self._directory)
-            eraser.finish_after_crash(self._directory)
+            recovery.remove_partial_files(self._folder)
+            compression.finish_after_crash(self._folder)
+            eraser.finish_after_crash(self._folder)
             breaks = self._recover(continuity, consent)
             logs = storage.logs()
             goes_on = logs and not breaks and logs[-1] not in continuity.closed
             log = logs[-1] if goes_on else new_log_id([*logs, *continuity.identity.saved])
-            files = LogFiles(self._directory, log)
+            files = LogFiles(self._folder, log)
             self.chain = Chain(continuity, continuity.identity.id or new_store_id(), log, files.commit_before())
-            self._appender = Appender(options, log, files.segments[-1] if files.segments else None)
+            self._appender = Appender(options, log, files.last)
             self._resources.callback(self._appender.close)
             for each in logs:
                 if rebuild:
@@ -75,7 +75,7 @@ class Writer:
             self._resources = self._resources.pop_all()
 
     def _open_index(self, log: str) -> None:
-        self._indexes[log] = Indexer.current(self._directory, log)
+        self._indexes[log] = Indexer.current(self._folder, log)
         self._resources.callback(self._indexes[log].close)
 
     def _recover(self, continuity: Continuity, consent: Consent) -> list[Break]:
@@ -86,11 +86,12 @@ class Writer:
         log, saved = logs[-1], continuity.identity.saved.get(logs[-1])
         note = saved.checkpoint if saved else None
         durable = Checkpoint.parse(note).size if note else 0
-        segment = LogFiles(self._directory, log).segments[-1]
+        files = LogFiles(self._folder, log)
+        segment = files.segment_of(END)
         tail = recovery.read_tail(segment, durable)
         # A log that is behind its checkpoint has lost more than an unfinished batch. Leave it as it is.
         why = "its last commit line is malformed" if tail.damaged else note and contradiction(self._storage, log, note)
-        why = why or recovery.misnamed(self._directory, log)
+        why = why or recovery.misnamed(files, segment)
         if why and not consent.accept:
             raise continuity.refusal(log, why)
         if tail.size > tail.end and not tail.damaged:
@@ -103,9 +104,7 @@ class Writer:
 
     def _unrecorded_tails(self) -> list[Notice]:
         """Return a notice for each tail that has none. A crash or a refusal can come between the move and that."""
-        if tails := recovery.tails_set_aside(self._directory):
-            for _, notice in Reader(self._storage, (), OnDamage.SKIP).notices("set_aside"):
-                tails.pop(notice.data.get("file", ""), None)
+        tails = recovery.unrecorded_tails(self._directory, self._storage)
         return [Notice.of("set_aside", file=name, bytes=size) for name, size in tails.items()]
 
     @contextmanager
@@ -141,7 +140,7 @@ class Writer:
 
     def _commit(self, commit: Commit, add_to_index: Callable[[Indexer, int], None]) -> None:
         """Make the staged lines durable, with their commit line, and then index them."""
-        log, first, segment = self.chain.log, self.chain.size, self._appender.segment
+        log, first = self.chain.log, self.chain.size
         self._appender.stage([encode(commit)])
         self.lock.check_in_place()
         size = self._appender.append(first)
@@ -150,8 +149,6 @@ class Writer:
             if not (index := self._indexes.get(log)):
                 # Only now, so that a log that never got a segment leaves no index behind.
                 return self._open_index(log)
-            if segment and segment != self._appender.segment:
-                index.add_segment(first, segment.first)
             return add_to_index(index, size)
 
     # What the store already has
@@ -174,8 +171,8 @@ class Writer:
         """Yield, in order, the messages of every block that has one of these streams and groups of sequences."""
         with self._index_faults():
             for log, index in self._indexes.items():
-                size, files = index.done.size, LogFiles(self._directory, log)
-                blocks = {block for group in groups for block in index.blocks(delivery_key(*group), 0, size)}
+                size, files = index.done.size, LogFiles(self._folder, log)
+                blocks = {block for group in groups for block in index.delivery_blocks(index.done, *group)}
                 for first, last in ranges.from_numbers(blocks):
                     for entry in files.entries(first * BLOCK, min((last + 1) * BLOCK, size)):
                         if not isinstance(entry, Notice):
@@ -196,7 +193,7 @@ class Writer:
     def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
         self.lock.check_in_place()
         # The marker then leads the next writer to rebuild an index that failed half way.
-        eraser.erase(self._directory, log, erasures, self._indexes[log])
+        eraser.erase(self._folder, log, erasures, self._indexes[log])
         self._appender.reopen()
 
     @property
@@ -204,12 +201,9 @@ class Writer:
         return self._appender.segment
 
     def seal(self, *, only_if_full: bool = False) -> None:
-        segment = self._appender.segment
-        if segment and not self._appender.is_empty and (self._appender.is_full() or not only_if_full):
+        if not self._appender.is_empty and (self._appender.is_full() or not only_if_full):
             self.lock.check_in_place()
             self._appender.roll(self.chain.size)
-            with self._index_faults():
-                self._indexes[self.chain.log].add_segment(self.chain.size, segment.first)
 
     def tick(self) -> None:
         self.lock.check_in_place()
@@ -217,11 +211,13 @@ class Writer:
         self.chain.save()
         with self._index_faults():
             for index in self._indexes.values():
+                index.update_catalogue()
                 index.save()
 
     def close(self, *, failed: bool = False) -> None:
         with self._resources:
             self.chain.save(now=True)
             for index in () if failed else self._indexes.values():
-                with suppress(sqlite3.Error):  # The next writer catches up.
+                with suppress(sqlite3.Error, OSError):  # The next writer catches up.
+                    index.update_catalogue(now=True)
                     index.save(now=True)

@@ -8,6 +8,7 @@ import pytest
 
 from nats_sinks.store.plugins import open_store
 from nats_sinks_file.compression import Copy, uncompressed_segments
+from nats_sinks_file.folder import Folder
 from tests.evidence.helpers import ask, invoke, run, save, write
 from tests.support.site import message, numbered, wait_for
 
@@ -88,7 +89,7 @@ def test_erasure_reaches_compressed_segments(filled):
 
 
 def test_a_copy_from_before_an_erasure_is_dropped(filled):
-    copy = Copy(uncompressed_segments(filled.store)[0])
+    copy = Copy(uncompressed_segments(Folder(filled.store))[0])
     run(filled, "erase", "--where", "track_id=T-0001", "--yes", *GROUNDS)
     assert not list(filled.store.glob("*.partial"))
     assert not copy.put_in_place()

@@ -8,6 +8,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 from nats_sinks_file import frames
+from nats_sinks_file.folder import Folder
 from nats_sinks_file.segment_file import SegmentFile
 from nats_sinks_file.segments import COMMIT_PREFIX, LogFiles, first_entry_index
 
@@ -46,7 +47,7 @@ def test_any_entries_are_found(tmp_path, shapes, start, count):
     entries = [b'{"schema":"s","log_index":%d,"x":"%b"}\n' % (at, b"x" * size) for at, (size, _) in enumerate(shapes)]
     commits = [COMMIT_PREFIX + b"\n" if ends_batch else b"" for _, ends_batch in shapes]
     packed(tmp_path, [entry + commit for entry, commit in zip(entries, commits, strict=True)])
-    assert list(LogFiles(tmp_path, LOG).lines(start, start + count)) == entries[start : start + count]
+    assert list(LogFiles(Folder(tmp_path), LOG).lines(start, start + count)) == entries[start : start + count]
 
 
 def test_a_changed_or_added_byte_changes_nothing_or_reads_as_zeros(tmp_path):

@@ -12,7 +12,8 @@ from nats_sinks.audit.search import Search, records_of
 from nats_sinks.audit.selection import Selection
 from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit
-from nats_sinks_file.segments import LogFiles, segment_at
+from nats_sinks_file.folder import Folder, segment_at
+from nats_sinks_file.segments import LogFiles
 from tests.audit.offline import OPENING, OfflineSite
 from tests.support.site import message
 
@@ -35,7 +36,7 @@ def test_bisection_finds_the_lines_and_the_commit_that_a_scan_does(batches, star
             commits.append(Commit(len(lines), "", bytes(32 * len(lines).bit_count()), bytes(4 * len(paddings))))
             with path.open("ab") as file:
                 file.write(b"".join(lines[first:]) + encode(commits[-1]) + b"\n")
-        files = LogFiles(directory, LOG)
+        files = LogFiles(Folder(directory), LOG)
         assert list(files.lines(start, stop)) == lines[start:stop]
         assert [line + b"\n" for batch in files.batches(start) for line in batch.lines] == lines[start:]
         assert files.commit_before() == commits[-1]

@@ -22,8 +22,9 @@ from nats_sinks.ledger.tree import Tree, leaf_hashes
 from nats_sinks.records.batch import stamped
 from nats_sinks.records.envelope import Delivery
 from nats_sinks.records.record import Notice, Record, Ref, Tombstone, decode_entry
+from nats_sinks_file.folder import Folder, segment_at
 from nats_sinks_file.recovery import read_tail
-from nats_sinks_file.segments import COMMIT_PREFIX, LogFiles, segment_at
+from nats_sinks_file.segments import COMMIT_PREFIX, LogFiles
 from tests.support.admit import MINIMAL
 
 LOG = "0001-0123456789ab"
@@ -117,7 +118,7 @@ def segments(data):
     """Reading forwards drops no byte, reading backwards agrees with it, and recovery cuts only after a commit."""
     segment = segment_at(Path(_scratch().name), LOG, 0)
     segment.path.write_bytes(data)
-    files = LogFiles(segment.path.parent, LOG)
+    files = LogFiles(Folder(segment.path.parent), LOG)
     batches = list(files.batches())
     lines = [line for batch in batches for line in [*batch.lines, batch.commit] if line is not None]
     assert b"\n".join(lines) + b"\n" * data.endswith(b"\n") == data
