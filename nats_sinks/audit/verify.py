@@ -1,7 +1,8 @@
 """Checks every line of every log against its signed checkpoints, a batch at a time."""
 
 import time
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -11,17 +12,19 @@ from nats_sinks.audit.damage import locate
 from nats_sinks.audit.retention import review
 from nats_sinks.audit.retention.book import KINDS, Book
 from nats_sinks.audit.search import Progress, no_progress
+from nats_sinks.common import ranges
+from nats_sinks.common.ranges import Range
 from nats_sinks.errors import CustodyError
 from nats_sinks.ledger.commit import Commit, decode_commit, log_of
 from nats_sinks.ledger.note import Checkpoint, UnknownKey, Verifier, verify_note
 from nats_sinks.ledger.tree import Tree
 from nats_sinks.records.record import Artifact, Entry, Notice, Record, Ref, Tombstone, decode_entry
 from nats_sinks.store.artifact_files import ArtifactFiles
-from nats_sinks.store.checks import check_batch, contradiction, hash_lines
+from nats_sinks.store.checks import check_batch, contradiction, hash_lines, tree_before
 from nats_sinks.store.identity import describe_foreign
 from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.receipts import TombstoneCheck
-from nats_sinks.store.storage import RawBatch, Storage, in_parts
+from nats_sinks.store.storage import END, RawBatch, Span, Storage, in_parts
 from nats_sinks.store.store import Store
 
 NO_EARLIER_CHECKPOINT = "There is no earlier checkpoint to compare with, so entries cut off the end would not show."
@@ -77,14 +80,93 @@ class Verification(Struct):
             self.faults_not_listed += 1
 
 
-class _Verifier:
-    """What the checks of all logs share."""
+class Prior(Struct):
+    """What earlier runs established. With none of it, a run checks everything."""
 
-    def __init__(self, storage: Storage, trusted: Sequence[Verifier], artifacts: ArtifactFiles | None) -> None:
-        self.storage, self.trusted, self.artifacts = storage, trusted, artifacts
+    sizes: Mapping[str, int] = {}
+    """How far each log was read."""
+    notices: Mapping[Ref, Notice] = {}
+    """What `StoreCheck.essentials` gave then."""
+    again: Mapping[str, Sequence[Range]] = {}
+    """The entries below those sizes that are to be checked again."""
+    skips_strays: bool = False
+
+
+class StoreCheck:
+    """One run, and what the checks of all its logs share."""
+
+    def __init__(
+        self,
+        store: Store,
+        keys: Sequence[Verifier] = (),
+        artifacts: ArtifactFiles | None = None,
+        prior: Prior | None = None,
+    ) -> None:
+        self._store, self.storage, self.prior = store, store.storage, prior or Prior()
+        self.trusted, self.artifacts = keys or store.trusted_keys(), artifacts or store.artifacts
         self.result, self.book = Verification(), Book(None)
         self.tombstones = TombstoneCheck(self._read_receipt)
-        self._unsigned, self._signed = self.reader(), Reader(storage, trusted, OnDamage.SKIP)
+        self._unsigned, self._signed = self.reader(), Reader(self.storage, self.trusted, OnDamage.SKIP)
+        self._remarks: dict[Ref, Notice] = {}
+        self.checked: defaultdict[str, list[Range]] = defaultdict(list)
+        self.suspect: defaultdict[str, list[Range]] = defaultdict(list)
+        """The entries whose check would find this run's faults again."""
+        self.signers: set[Verifier] = set()
+        self.untrusted_logs: set[str] = set()
+        self.strays: list[str] = []
+
+    def run(self, progress: Progress = no_progress, checkpoints: Sequence[str] = ()) -> Verification:
+        result, store = self.result, self._store
+        for note in checkpoints:
+            _compare_with_checkpoint(self.storage, note, self.trusted, result)
+        _compare_with_state(store, result)
+        for ref, notice in self.prior.notices.items():
+            self.take_notice(ref, notice)
+        checks = [_LogCheck(self, log) for log in self.storage.logs()]
+        for check in checks:
+            check.run(progress)
+            result.logs.append(check.summary)
+        self._check_erasures()
+        self._check_discontinuities(checks)
+        if result.artifacts and not self.artifacts:
+            result.notes.append(f"{result.artifacts} artifacts were not checked, as the config has no `artifacts`.")
+        result.set_aside = sum(notice.kind == "set_aside" for notice in self._remarks.values())
+        if result.set_aside:
+            result.notes.append(f"Unsigned tails that recovery moved out of a log, to set-aside/: {result.set_aside}.")
+        self.strays = [] if self.prior.skips_strays else self.storage.strays()
+        for stray in self.strays:
+            result.add(Fault(None, stray, "belongs to no log. Move it out of the store"))
+        if not checks and result.ok:
+            what = "holds no log. Check the config's `sink`, or run the daemon first"
+            result.add(Fault(None, store.describe(), what))
+        return result
+
+    def take_notice(self, ref: Ref, notice: Notice) -> None:
+        # A tail that was set aside stays reported, or a restart would hush up lines that someone appended.
+        if notice.kind in ("set_aside", "discontinuity"):
+            self._remarks[ref] = notice
+        if notice.kind in KINDS:
+            self.book.take(ref, notice)
+
+    def essentials(self) -> dict[Ref, Notice]:
+        """Return the notices that a later run needs, if it is not to read them again."""
+        return self._remarks | self.book.essentials()
+
+    def _check_discontinuities(self, checks: list["_LogCheck"]) -> None:
+        result = self.result
+        result.discontinuities += (_as_listed(each) for each in self._remarks.values() if each.kind == "discontinuity")
+        # After a lost key, a discontinuity under the new key vouches for where the old log ended.
+        pinned = {each["found"] for each in result.discontinuities}
+        for check in checks:
+            log = check.summary.log
+            if check.untrusted:
+                self.untrusted_logs.add(log)
+                if check.summary.checkpoint in pinned:
+                    result.notes.append(f"Log {log} is whole only as of its discontinuity: its key is unknown.")
+                    result.discontinuities += check.untrusted_discontinuities
+                else:
+                    result.add(check.untrusted)
+        result.discontinuities.sort(key=itemgetter("accepted_at_ns"))
 
     def reader(self) -> Reader:
         """Open a reader of the store as it is now. Signatures and damage are for the check of each log to report."""
@@ -94,17 +176,25 @@ class _Verifier:
         is_newer_than_this_run = ref.index >= self._unsigned.sizes.get(ref.log, 0)
         return (self._signed if is_newer_than_this_run else self._unsigned).receipt(ref)
 
-    def check_erasures(self) -> None:
-        result = self.result
+    def _fault(self, ref: Ref, what: str, found_by: Ref) -> None:
+        self.result.add(Fault(ref.log, f"log {ref.log}", what, ref.index, ref.index))
+        self.add_suspect(found_by.log, (found_by.index, found_by.index))
+
+    def add_suspect(self, log: str, entries: Range) -> None:
+        self.suspect[log][-1:] = ranges.merge([*self.suspect[log][-1:], entries])
+
+    def _check_erasures(self) -> None:
+        result, prior = self.result, self.prior
+        was_read = (ref for ref in self.book.receipts if ref.index < prior.sizes.get(ref.log, 0))
+        self.book.end(str(ref) for ref in was_read if ref not in prior.notices)
         for ref in self.tombstones.uncovered():
-            result.add(Fault(ref.log, f"log {ref.log}", "erased without a receipt", ref.index, ref.index))
+            self._fault(ref, "erased without a receipt", ref)
         for ref, holds in review.holds_left_out(self.book):
-            what = f"this erasure left out {', '.join(holds)}, which was in force"
-            result.add(Fault(ref.log, f"log {ref.log}", what, ref.index, ref.index))
+            self._fault(ref, f"this erasure left out {', '.join(holds)}, which was in force", ref)
         for each in review.leftovers(self.reader(), self.book, self.tombstones.covered):
             if each.was_put_back:
                 what = "in the store, though a receipt says erased. `nats-sink recover CONFIG` finishes that erasure"
-                result.add(Fault(each.log, f"log {each.log}", what, each.item.log_index, each.item.log_index))
+                self._fault(Ref(each.log, each.item.log_index), what, each.receipt)
             else:
                 result.erasing += 1
         if result.erasing:
@@ -114,11 +204,15 @@ class _Verifier:
             result.notes.append(f"{old} receipts are of version 1, so they were not checked against the holds.")
 
 
+def _as_listed(discontinuity: Notice) -> dict[str, Any]:
+    return {**discontinuity.data, "accepted_at_ns": discontinuity.stored_at_ns}
+
+
 class _LogCheck:
-    def __init__(self, verifier: _Verifier, log: str) -> None:
+    def __init__(self, verifier: StoreCheck, log: str) -> None:
         self._verifier, self._storage, self._result, self._log = verifier, verifier.storage, verifier.result, log
         self._tree = Tree()
-        self._cross_check = self._storage.cross_check(log)
+        self._batch_start = 0
         self.summary = LogSummary(log)
         self.untrusted: Fault | None = None
         """Batches that are whole, but signed by a key that we do not know."""
@@ -126,17 +220,37 @@ class _LogCheck:
 
     def _fault(self, place: str, what: str, first: int | None = None, last: int | None = None) -> None:
         self._result.add(Fault(self._log, place, what, first, last))
+        self._verifier.add_suspect(self._log, (self._batch_start, max(self._batch_start, self._tree.size - 1)))
 
     def run(self, progress: Progress) -> None:
+        prior = self._verifier.prior
+        wanted = ranges.merge([*prior.again.get(self._log, ()), (prior.sizes.get(self._log, 0), END - 1)])
+        # Each span starts a batch early, so that nothing can hide between two that different runs checked.
+        trees = [tree_before(self._storage, self._log, max(0, first - 1)) for first, _ in wanted]
+        by_size = {tree.size: tree for tree in trees}
+        for first, last in ranges.merge((tree.size, last) for tree, (_, last) in zip(trees, wanted, strict=True)):
+            self._tree, self._batch_start = by_size[first], first
+            self._run_span(Span(self._log, first, last + 1), progress)
+
+    def _run_span(self, span: Span, progress: Progress) -> None:
+        self._cross_check = self._storage.cross_check(span)
         unsigned: RawBatch | None = None
         for batch in self._cross_check.batches():
             if unsigned:
                 self._unsigned(unsigned)
             if (unsigned := None if batch.commit is not None else batch) is None:
                 self._check(batch)
+                self._batch_start = self._tree.size
             progress(len(batch.lines))
+            if self._tree.size >= span.stop:
+                break
         if unsigned and not self._being_written():
             self._unsigned(unsigned)
+        if self._tree.size < span.stop < END:
+            self._tree = Tree(span.stop, ())
+            self._fault(f"log {self._log}", "removed", self._batch_start, span.stop - 1)
+        self._verifier.checked[self._log].append((span.start, self._tree.size - 1))
+        self._batch_start = span.start
         for what in self._cross_check.finish():
             self._fault(f"log {self._log}", what)
 
@@ -182,7 +296,7 @@ class _LogCheck:
 
     def _is_trusted(self, commit: Commit, place: str) -> bool:
         try:
-            commit.verify(self._log, self._verifier.trusted)
+            self._verifier.signers.add(commit.verify(self._log, self._verifier.trusted))
         except UnknownKey as error:
             self.untrusted = self.untrusted or Fault(self._log, place, f"the commit fails: {error}", commit.first)
             self.untrusted.last = commit.size - 1
@@ -207,13 +321,10 @@ class _LogCheck:
         return entries
 
     def _take_notice(self, notice: Notice, trusted: bool) -> None:
-        if notice.kind == "set_aside":  # Else a restart would hush up lines that someone appended.
-            self._result.set_aside += 1
-        elif notice.kind == "discontinuity":
-            found = self._result.discontinuities if trusted else self.untrusted_discontinuities
-            found.append({**notice.data, "accepted_at_ns": notice.stored_at_ns})
-        elif notice.kind in KINDS:
-            self._verifier.book.take(Ref(self._log, notice.log_index), notice)
+        if notice.kind == "discontinuity" and not trusted:
+            self.untrusted_discontinuities.append(_as_listed(notice))
+        else:
+            self._verifier.take_notice(Ref(self._log, notice.log_index), notice)
 
     def _scrub(self, artifact: Artifact, index: int) -> None:
         self._result.artifacts += 1
@@ -238,35 +349,7 @@ def verify(
     checkpoints: Sequence[str] = (),
 ) -> Verification:
     """Check the whole store. It trusts `keys` alone if there are any, else the config's and the state directory's."""
-    artifacts = artifacts or store.artifacts
-    verifier = _Verifier(store.storage, keys or store.trusted_keys(), artifacts)
-    result = verifier.result
-    for note in checkpoints:
-        _compare_with_checkpoint(store.storage, note, verifier.trusted, result)
-    _compare_with_state(store, result)
-    checks = [_LogCheck(verifier, log) for log in store.storage.logs()]
-    for check in checks:
-        check.run(progress)
-        result.logs.append(check.summary)
-    verifier.check_erasures()
-    # After a lost key, a discontinuity under the new key vouches for where the old log ended.
-    pinned = {each["found"] for each in result.discontinuities}
-    for check in checks:
-        if check.untrusted and check.summary.checkpoint in pinned:
-            result.notes.append(f"Log {check.summary.log} is whole only as of its discontinuity: its key is unknown.")
-            result.discontinuities += check.untrusted_discontinuities
-        elif check.untrusted:
-            result.add(check.untrusted)
-    result.discontinuities.sort(key=itemgetter("accepted_at_ns"))
-    if result.artifacts and not artifacts:
-        result.notes.append(f"{result.artifacts} artifacts were not checked, as the config has no `artifacts`.")
-    if result.set_aside:
-        result.notes.append(f"Unsigned tails that recovery moved out of a log, to set-aside/: {result.set_aside}.")
-    for stray in store.storage.strays():
-        result.add(Fault(None, stray, "belongs to no log. Move it out of the store"))
-    if not checks and result.ok:
-        result.add(Fault(None, store.describe(), "holds no log. Check the config's `sink`, or run the daemon first"))
-    return result
+    return StoreCheck(store, keys, artifacts).run(progress, checkpoints)
 
 
 def _compare_with_checkpoint(storage: Storage, note: str, trusted: Sequence[Verifier], result: Verification) -> None:

@@ -2,6 +2,7 @@ from typing import Any
 
 import click
 
+from nats_sinks.audit import incremental
 from nats_sinks.audit.retention import erasure
 from nats_sinks.audit.retention.plan import Fate, plan
 from nats_sinks.cli import erasing
@@ -41,6 +42,15 @@ def _print_plan(counts: dict[str, Any]) -> None:
         say(f"Kept {erasing.WAITING}: {plural(counts['waiting'], 'rejected message')}.")
 
 
+def _what_verifies(result: erasure.Result) -> str:
+    if result.verified is None:
+        return ", and the store verifies"
+    if not result.verified:
+        return ". This run did not verify the store"
+    entries = plural(incremental.count(result.verified), "entry", "entries")
+    return f". This run verified only the {entries} that were new or may have expired"
+
+
 @command.command("plan")
 @with_store_to_read
 @with_format
@@ -65,11 +75,12 @@ def apply(store: Store, yes: bool, accept_damage: bool, as_json: bool) -> None:
     with progress_bar("Erasing", store, passes=erasure.PASSES) as progress:
         result = erasure.apply(store, None, progress, accept_damage=accept_damage)
     if as_json:
-        print_json({"ok": result.ok} | erasing.result_as_json(result))
+        partial = {} if result.verified is None else {"entries_verified": incremental.count(result.verified)}
+        print_json({"ok": result.ok} | erasing.result_as_json(result) | partial)
     else:
         erasing.print_result(store, result)
         if result.ok:
-            say("OK: nothing else is due to be erased, and the store verifies.", color="green")
+            say(f"OK: nothing else is due to be erased{_what_verifies(result)}.", color="green")
         else:
             left = plural(result.left.fates[Fate.ERASE], "expired record")
             faults = plural(len(result.faults) + len(result.traces) + result.artifacts.shared, "fault")

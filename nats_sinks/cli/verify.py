@@ -1,22 +1,41 @@
 import click
+import msgspec
 
-from nats_sinks.audit.verify import Verification, verify
+from nats_sinks.audit.incremental import Extent, Verified, by_log, count
+from nats_sinks.audit.verify import Verification
 from nats_sinks.cli.options import (
+    Parsed,
     require_some_key,
     with_checkpoints,
     with_format,
     with_store_to_read,
 )
 from nats_sinks.cli.output import plural, print_json, progress_bar, say
-from nats_sinks.common.times import format_time
+from nats_sinks.common import ranges
+from nats_sinks.common.times import format_time, parse_duration
 from nats_sinks.store.store import Store
+
+_PERIOD = "30d"
+
+
+def _period(text: str) -> int:
+    if not (period_ns := parse_duration(text)):
+        raise ValueError
+    return period_ns
 
 
 @click.command()
 @with_store_to_read
 @with_checkpoints
+@click.option("--incremental", is_flag=True, help="Check what is new, and a rotating share of the rest.")
+@click.option(
+    "--period",
+    "period_ns",
+    type=Parsed("length", _period, "a length of time such as 12h, 30d or 6mo"),
+    help=f"With --incremental: the time within which every entry is checked again.  [default: {_PERIOD}]",
+)
 @with_format
-def command(store: Store, checkpoints: list[str], as_json: bool) -> None:
+def command(store: Store, checkpoints: list[str], incremental: bool, period_ns: int | None, as_json: bool) -> None:
     """Check that no record was changed, removed, moved or added.
 
     Exits 1 and says where if one was. Keys come from --key, else the config and the state directory,
@@ -25,19 +44,37 @@ def command(store: Store, checkpoints: list[str], as_json: bool) -> None:
     \b
     Examples:
       nats-sink verify nats-sink.toml
+      nats-sink verify nats-sink.toml --incremental
       nats-sink verify auditor.toml --key signing.pub --checkpoint 2027-01-31.checkpoint
     """
+    if period_ns and not incremental:
+        raise click.UsageError("--period needs --incremental. Without that, everything is checked now.")
     require_some_key(store)
+    extent = None
     with progress_bar("Verifying", store) as progress:
-        result = verify(store, progress=progress, checkpoints=checkpoints)
+        if incremental:
+            result, extent = Verified(store).check_share(period_ns or _period(_PERIOD), progress, checkpoints)
+        else:
+            result = Verified(store).check_all(progress, checkpoints)
     if as_json:
-        print_json(result)
+        print_json(msgspec.structs.asdict(result) | ({"incremental": extent} if extent else {}))
     else:
-        _print(result)
+        _print(result, extent)
     raise SystemExit(0 if result.ok else 1)
 
 
-def _print(result: Verification) -> None:
+def _print_extent(extent: Extent) -> None:
+    for log, entries in by_log(extent.checked).items():
+        say(f"Checked now in log {log}: entries {ranges.describe(entries, limit=len(entries))}.")
+    if times := sorted(format_time(each.checked_at_ns, "seconds") for each in extent.not_checked):
+        when = f"at {times[0]}" if times[0] == times[-1] else f"between {times[0]} and {times[-1]}"
+        say(f"Not checked now: {plural(count(extent.not_checked), 'entry', 'entries')}, last checked {when}.")
+    if extent.strays_checked_at_ns:
+        when = format_time(extent.strays_checked_at_ns, "seconds")
+        say(f"Files that belong to no log were last looked for at {when}.")
+
+
+def _print(result: Verification, extent: Extent | None) -> None:
     for fault in result.faults:
         say(f"FAULT  {fault}.", color="red")
     for each in result.discontinuities:
@@ -46,15 +83,19 @@ def _print(result: Verification) -> None:
         say(f"DISCONTINUITY  {what} at {accepted}: {each['why']}.", color="yellow")
     for note in result.notes:
         say(f"NOTE  {note}")
+    if extent:
+        _print_extent(extent)
+    rest = " The rest was not checked now." if extent and extent.not_checked else ""
     checked = f"{plural(result.records, 'record')} in {plural(len(result.logs), 'log')}"
     if result.ok:
         if result.erased:
             say(f"{plural(result.erased, 'record was', 'records were')} erased, each under a signed receipt.")
         if result.checkpoints_matched:
-            say(f"The store has only grown since the {plural(result.checkpoints_matched, 'checkpoint')} given.")
+            grown = "The store's commits agree with" if rest else "The store has only grown since"
+            say(f"{grown} the {plural(result.checkpoints_matched, 'checkpoint')} given.")
         breaks = plural(len(result.discontinuities), "accepted discontinuity", "accepted discontinuities")
         say(
-            f"OK: {checked}, signed and unchanged{f', with {breaks}' if result.discontinuities else ''}.",
+            f"OK: {checked}, signed and unchanged{f', with {breaks}' if result.discontinuities else ''}.{rest}",
             color="green",
         )
     else:

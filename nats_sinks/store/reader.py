@@ -307,11 +307,15 @@ class Reader:
         for span in windows_backwards(within):
             yield from reversed(list(self.notices(kind, within=span)))
 
-    def last_notice(self, *kinds: str) -> Notice | None:
+    def last_notices(self, *kinds: str) -> list[tuple[Ref, Notice]]:
+        """Return the last notice of these kinds, and any that were read with it."""
         for span in reversed(list(self.storage.notice_candidates(kinds))):
-            if found := [notice for _, notice in self._notices_in(span, kinds)]:
-                return found[-1]
-        return None
+            if found := list(self._notices_in(span, kinds)):
+                return found
+        return []
+
+    def last_notice(self, *kinds: str) -> Notice | None:
+        return found[-1][1] if (found := self.last_notices(*kinds)) else None
 
     def _notices_in(self, span: Span, kinds: Sequence[str]) -> Iterator[tuple[Ref, Notice]]:
         is_alone = span.stop == span.start + 1 and span.log in self.heads  # Its own batch is then the least to read.

@@ -70,13 +70,14 @@ class CrossCheck(ABC):
 
     @abstractmethod
     def batches(self) -> Iterator[RawBatch]:
-        """Stream all that the log holds, damaged or unsigned too, with whatever `check` will need."""
+        """Stream all that the log holds in the span, damaged or unsigned too, with whatever `check` will need."""
 
     @abstractmethod
     def check(self, batch: RawBatch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
-        """Yield faults. It is given each batch that verified, in order, decoded `in_parts`."""
+        """Yield this batch's faults. It is given each batch that verified, in order, decoded `in_parts`."""
 
     def finish(self) -> Iterator[str]:
+        """Yield the faults that lie anywhere in the span."""
         yield from ()
 
 
@@ -85,6 +86,8 @@ class Storage(ABC):
 
     subtree_height: ClassVar[int]
     """A lookup reads and checks 2 to this power entries at a time."""
+    finds_strays_quickly: ClassVar[bool] = False
+    """Whether `strays` takes the same time in a store of any size."""
 
     # Where it is
 
@@ -179,7 +182,8 @@ class Storage(ABC):
         """Count messages by their effective status, as `count_statuses` would."""
 
     @abstractmethod
-    def cross_check(self, log: str) -> CrossCheck: ...
+    def cross_check(self, span: Span) -> CrossCheck:
+        """Begin to check a span that starts with a batch. The caller may stop reading once it is past its end."""
 
     @abstractmethod
     def strays(self) -> list[str]:

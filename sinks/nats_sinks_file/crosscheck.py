@@ -5,7 +5,7 @@ from array import array
 from collections.abc import Iterator, Sequence
 
 from nats_sinks.records.record import Entry
-from nats_sinks.store.storage import END, CrossCheck, RawBatch, Span, Storage
+from nats_sinks.store.storage import CrossCheck, RawBatch, Span, Storage
 from nats_sinks_file import index
 from nats_sinks_file.catalogue_check import CatalogueCheck
 from nats_sinks_file.folder import Folder, segment_at
@@ -18,10 +18,12 @@ from nats_sinks_file.segments import LogFiles
 class IndexCheck(CrossCheck):
     """An index that is absent, unreadable or for other segments is no fault: nobody would use it."""
 
-    def __init__(self, storage: Storage, folder: Folder, log: str) -> None:
-        self._storage, self._log = storage, log
+    def __init__(self, storage: Storage, folder: Folder, span: Span) -> None:
+        log = span.log
+        self._storage, self._log, self._span = storage, log, span
         self._path = index.index_path(folder.path, log)
-        self._run, self._expected = 0, index.empty_buckets()
+        self._run, self._expected = span.start // RUN, index.empty_buckets()
+        self._faults_of_runs: list[str] = []
         self._folder = folder
         try:
             with Index.open(self._path) as saved:
@@ -30,10 +32,10 @@ class IndexCheck(CrossCheck):
             self._progress = Progress()
         if not matches_log(self._progress, LogFiles(folder, log)):
             self._progress = Progress()
-        self._catalogue = CatalogueCheck(folder, Span(log, 0, END), self._progress)
+        self._catalogue = CatalogueCheck(folder, span, self._progress)
 
     def batches(self) -> Iterator[RawBatch]:
-        return self._storage.batches(self._log)
+        return self._storage.batches(*self._span)
 
     def check(self, batch: RawBatch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
         if entries and at == 0 and batch.first_line == 1:
@@ -47,13 +49,14 @@ class IndexCheck(CrossCheck):
         self._catalogue.take(entries)
         for block, group in index.by_block(entries):
             if block // RUN_BLOCKS != self._run:
-                yield from self._compare_run()
+                self._faults_of_runs += self._compare_run()
                 self._run, self._expected = block // RUN_BLOCKS, index.empty_buckets()
             index.post_entries(self._expected, block, group)
         if claims := index.claims_of(entries):
             yield from self._compare_claims(claims)
 
     def finish(self) -> Iterator[str]:
+        yield from self._faults_of_runs
         yield from self._compare_run()
         yield from self._empty_segments()
         yield from self._catalogue.finish()
@@ -62,7 +65,7 @@ class IndexCheck(CrossCheck):
         """A roll leaves one for a moment, after the last entry. Anywhere else it would hide records."""
         files = LogFiles(self._folder, self._log)
         size = head.size if (head := files.commit_before()) else 0
-        for segment in files.within():
+        for segment in files.within(self._span.start, self._span.stop):
             with segment.open() as file:
                 if segment.first != size and not file.size:
                     yield f"{file.path.name} is empty, and not at the end of the log. Restore it, or move it out"

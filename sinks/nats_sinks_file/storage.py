@@ -264,9 +264,9 @@ class FileStorage(Storage):
                 total.update(count_statuses(files.entries(progress.size, head.size if head else 0)))
         return total
 
-    def cross_check(self, log: str) -> CrossCheck:
+    def cross_check(self, span: Span) -> CrossCheck:
         with self.faults():
-            return IndexCheck(self, self.folder, log)
+            return IndexCheck(self, self.folder, span)
 
     def strays(self) -> list[str]:
         with self.faults():

@@ -34,8 +34,8 @@ class _RowBatch(RawBatch):
 
 
 class ColumnCheck(CrossCheck):
-    def __init__(self, storage: SqlStorage, log: str) -> None:
-        self._storage, self._schema, self._log = storage, storage.dialect.schema, log
+    def __init__(self, storage: SqlStorage, span: Span) -> None:
+        self._storage, self._schema, self._log, self._span = storage, storage.dialect.schema, span.log, span
         names = [column.name.lower() for column in self._schema.events.columns]
         self._event_row: Any = namedtuple("EventRow", names)  # type: ignore[misc]
         self._entries: list[Entry] = []
@@ -43,7 +43,7 @@ class ColumnCheck(CrossCheck):
     def batches(self) -> Iterator[RawBatch]:
         source = self._schema.events.name
         batch: _RowBatch | None = None
-        for group, span in self._storage.commit_groups(self._log):
+        for group, span in self._storage.commit_groups(*self._span):
             # Keys first, and those of erased rows again, so that an erasure in between looks like no fault.
             keys = self._keys(span)
             events = list(map(self._event_row._make, self._storage.select(self._storage.sql.events_in, *span)))

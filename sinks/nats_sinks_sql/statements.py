@@ -3,6 +3,8 @@
 Only checked table names and our own column names are put into the text. Values are always bound.
 """
 
+from typing import NamedTuple
+
 from nats_sinks_sql.dialect import Dialect
 from nats_sinks_sql.schema import KEPT_BY_ERASURE, SUBTREE_FIELD, Table
 
@@ -22,6 +24,15 @@ def _after(alias: str, index: str = "LOG_INDEX") -> str:
         f"{at} >= ? AND ({at} > ? OR {log} > ? OR ({log} = ? AND {alias}.{index} > ?)) "
         f"ORDER BY {at}, {log}, {alias}.{index} FETCH FIRST {PAGE} ROWS ONLY"
     )
+
+
+class Extent(NamedTuple):
+    """Where a table has rows. Each query reads one end of an index, however large the table is."""
+
+    first_log: str
+    next_log: str
+    lowest: str
+    highest: str
 
 
 class Statements:
@@ -112,12 +123,17 @@ class Statements:
             "WHERE STREAM_NAME = ? AND STREAM_SEQUENCE BETWEEN ? AND ? AND REPLAYED = 0"
         )
         self.next_sequence = f"SELECT MIN(STREAM_SEQUENCE) FROM {events} WHERE STREAM_NAME = ? AND STREAM_SEQUENCE >= ?"
-        # One statement each, so that a batch that commits meanwhile is seen whole or not at all.
+        self.size = (
+            f"SELECT c.TREE_SIZE FROM {commits} c WHERE c.LOG_ID = ? "
+            f"AND EXISTS (SELECT 1 FROM {logs} l WHERE l.LOG_ID = c.LOG_ID) "
+            "ORDER BY c.FIRST_INDEX DESC FETCH FIRST 1 ROWS ONLY"
+        )
         self.extents = {
-            table: (
-                f"SELECT x.LOG_ID, x.LOWEST, x.HIGHEST, (SELECT MAX(c.TREE_SIZE) FROM {commits} c JOIN {logs} l "
-                "ON l.LOG_ID = c.LOG_ID WHERE c.LOG_ID = x.LOG_ID) FROM "
-                f"(SELECT LOG_ID, MIN({index}) AS LOWEST, MAX({index}) AS HIGHEST FROM {table} GROUP BY LOG_ID) x"
+            table: Extent(
+                first_log=f"SELECT MIN(LOG_ID) FROM {table}",
+                next_log=f"SELECT MIN(LOG_ID) FROM {table} WHERE LOG_ID > ?",
+                lowest=f"SELECT MIN({index}) FROM {table} WHERE LOG_ID = ?",
+                highest=f"SELECT MAX({index}) FROM {table} WHERE LOG_ID = ?",
             )
             for table, index in ((events, "LOG_INDEX"), (keys, "LOG_INDEX"), (commits, "FIRST_INDEX"))
         }

@@ -42,6 +42,7 @@ def is_log_id(text: str) -> bool:
 
 class SqlStorage(Storage):
     subtree_height = SUBTREE_HEIGHT
+    finds_strays_quickly = True
 
     def __init__(self, dialect: Dialect, *, writing: bool = False) -> None:
         self.dialect, self.sql, self._writing = dialect, Statements(dialect), writing
@@ -230,19 +231,23 @@ class SqlStorage(Storage):
                 counts["erased" if status == "erased" else "quarantined"] -= count
         return counts
 
-    def cross_check(self, log: str) -> CrossCheck:
+    def cross_check(self, span: Span) -> CrossCheck:
         from nats_sinks_sql.crosscheck import ColumnCheck
 
-        return ColumnCheck(self, log)
+        return ColumnCheck(self, span)
 
     def strays(self) -> list[str]:
         found = []
         for table, sql in self.sql.extents.items():
-            for log, lowest, highest, size in self.select(sql):
-                if size is None or not is_log_id(log):
+            [(log,)] = self.select(sql.first_log)
+            while log is not None:
+                [(lowest,)], [(highest,)] = self.select(sql.lowest, log), self.select(sql.highest, log)
+                # The size last: it only grows, so a batch that commits meanwhile looks like no fault.
+                if not (is_log_id(log) and (sizes := self.select(self.sql.size, log))):
                     found.append(f"{table} rows with LOG_ID {log}")
-                elif lowest < 0 or highest >= size:
+                elif highest is not None and (lowest < 0 or highest >= sizes[0][0]):
                     found.append(f"{table} row LOG_ID {log}, index {lowest if lowest < 0 else highest}")
+                [(log,)] = self.select(sql.next_log, log)
         return found
 
 

@@ -1,8 +1,10 @@
 """All that decides whether a record may be erased, as the verified entries of the logs give it."""
 
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+
+from msgspec.structs import replace
 
 from nats_sinks.accounting.history import HEALING
 from nats_sinks.audit.keys import ReaderKeys
@@ -38,7 +40,9 @@ class Book:
         self._releases: dict[str, tuple[Ref, Notice]] = {}
         self._losses: dict[str, str] = {}
         self._reviewed: set[str] = set()
-        self._letters: dict[tuple[str, str], Notice] = {}
+        self._letters: dict[tuple[str, str], tuple[Ref, Notice]] = {}
+        self._lasting: dict[Ref, Notice] = {}
+        self._unended: dict[str, tuple[Ref, Notice]] = {}
         self._hold_sets: dict[frozenset[str], frozenset[str]] = {}
         self.receipts: dict[Ref, Receipt] = {}
         self.ended: set[str] = set()
@@ -61,17 +65,22 @@ class Book:
                 self._take_all(reader.notices_among(log, lines, KINDS))
             self.read_to[log] = size
 
+    def start_from(self, sizes: Mapping[str, int], essentials: Mapping[Ref, Notice]) -> None:
+        """Take what was verified up to these sizes, in place of reading it."""
+        self._take_all(essentials.items())
+        self.read_to = dict(sizes)
+
     def look_up(self, reader: Reader) -> None:
         """Read the holds that the index names. That is quick, and enough for all but erasing."""
         self._take_all(reader.notices(*_HOLD_KINDS))
 
     def look_up_letters(self, reader: Reader) -> None:
-        if mark := reader.last_notice("letters_sent"):
-            self._take_letters(mark)
+        self._take_all(reader.last_notices("letters_sent"))
 
-    def _take_letters(self, mark: Notice) -> None:
+    def _take_letters(self, ref: Ref, mark: Notice) -> None:
         source = mark.data["stream"], mark.data["consumer"]
-        self._letters[source] = max(mark, self._letters.get(source, mark), key=_total_size)
+        if source not in self._letters or _total_size(mark) >= _total_size(self._letters[source][1]):
+            self._letters[source] = ref, mark
 
     def add_saved_copies(self, store: Store) -> None:
         """Add the holds that the state directory has and the logs have lost."""
@@ -85,6 +94,8 @@ class Book:
 
     def take(self, ref: Ref, notice: Notice) -> None:
         data: dict[str, Any] = notice.data
+        if _matters_for_good(ref, notice):
+            self._lasting[ref] = notice
         if notice.kind == "hold":
             hold = Hold.parse({"placed_at_ns": notice.stored_at_ns} | data, ref, self._digest_key)
             if hold.id not in self._holds or self._holds[hold.id].ref is None:
@@ -98,16 +109,29 @@ class Book:
         elif notice.kind == "hold_review":
             self._reviewed.update(data["covers"])
         elif notice.kind == "letters_sent":
-            self._take_letters(notice)
+            self._take_letters(ref, notice)
         elif notice.kind == receipts.KIND:
             holds = frozenset(data.get("holds", ()))
             shared = self._hold_sets.setdefault(holds, holds)  # Most receipts name the same holds.
             self.receipts[ref] = Receipt(notice.stored_at_ns, data["count"], data.get("seen"), shared)
+            if "seen" in data and str(ref) not in self.ended:
+                brief = {name: data[name] for name in ("count", "seen", "holds") if name in data}
+                self._unended[str(ref)] = ref, replace(notice, data=brief)
         elif notice.kind == END:
-            self.ended.update(data["receipts"])
+            self.end(data["receipts"])
             self.spared.update(data["spared"])
 
+    def end(self, names: Iterable[str]) -> None:
+        """Note that the erasures of these receipts were carried through."""
+        for name in names:
+            self.ended.add(name)
+            self._unended.pop(name, None)
+
     # Asking
+
+    def essentials(self) -> dict[Ref, Notice]:
+        """Return the notices from which a new book decides as this one does. They do not grow with the erasures."""
+        return self._lasting | dict(self._letters.values()) | dict(self._unended.values())
 
     @property
     def holds(self) -> list[Hold]:
@@ -134,7 +158,7 @@ class Book:
 
     def has_sent_letter(self, log: str, record: Record) -> bool:
         """Say whether the daemon has seen this message acknowledged, which it is only once the DLQ has it."""
-        mark = self._letters.get((record.stream, record.consumer))
+        _, mark = self._letters.get((record.stream, record.consumer), (None, None))
         if mark is None or record.log_index >= mark.data["sizes"].get(log, 0):
             return False
         return mark.data["through"] is None or record.stream_sequence <= mark.data["through"]
@@ -150,6 +174,12 @@ class Book:
         for hold in self.holds:
             save_copy(store, hold)
         return lost
+
+
+def _matters_for_good(ref: Ref, notice: Notice) -> bool:
+    if notice.kind == END:  # One that ends its own log's receipts is implied by their absence from `essentials`.
+        return bool(notice.data["spared"]) or any(Ref.parse(name).log != ref.log for name in notice.data["receipts"])
+    return bool(notice.data["restored"]) if notice.kind == HEALING else notice.kind in _HOLD_KINDS
 
 
 def _total_size(mark: Notice) -> tuple[int, int]:
@@ -170,6 +200,13 @@ def restore_holds(store: Store) -> list[Hold]:
         return book.reconcile(store)  # It enters nothing, so it needs no lock.
     with store.log.maintenance():
         return _current_book(store).reconcile(store)
+
+
+def require_reviewed(store: Store) -> None:
+    """Tell of holds that may be lost, also when there is nothing to erase."""
+    with store.log.maintenance():
+        (book := _current_book(store)).reconcile(store)
+    book.require_reviewed()
 
 
 def release_hold(store: Store, hold_id: str, authority: str, reason: str | None) -> bool:

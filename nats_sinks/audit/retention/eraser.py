@@ -137,7 +137,7 @@ class Eraser:
             self._store.log.add_notices([Notice.of(END, receipts=sorted(map(str, entered)), spared=kept)])
 
     def finish(self, progress: Progress = no_progress) -> int:
-        """Read the whole store for its holds, then erase what receipts name and is still there. Returns how many.
+        """Read on for the holds, then erase what receipts name and is still there. Returns how many.
 
         Call it before `erase`.
         """
@@ -210,5 +210,12 @@ def _read_again(reader: Reader, message: Message) -> Iterator[Record]:
 
 def was_interrupted(reader: Reader) -> bool:
     """Say quickly whether the last erasure was left unfinished."""
-    last = reader.last_notice(receipts.KIND, END)
+    return is_unended(last_erasure(reader))
+
+
+def last_erasure(reader: Reader) -> Notice | None:
+    return reader.last_notice(receipts.KIND, END)
+
+
+def is_unended(last: Notice | None) -> bool:
     return last is not None and last.kind == receipts.KIND and "seen" in last.data

@@ -2,21 +2,27 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
-from nats_sinks.audit.retention.eraser import Doomed, Eraser, Message
-from nats_sinks.audit.retention.plan import Fate, Judge, Request, Tally
+from nats_sinks.audit import memory
+from nats_sinks.audit.incremental import Part, Verified
+from nats_sinks.audit.retention.book import Book, require_reviewed
+from nats_sinks.audit.retention.eraser import Doomed, Eraser, Message, is_unended, last_erasure
+from nats_sinks.audit.retention.holds import Hold
+from nats_sinks.audit.retention.plan import Fate, Judge, Judged, Request, Tally
+from nats_sinks.audit.retention.zones import Zone, Zones
 from nats_sinks.audit.search import Progress, no_progress
 from nats_sinks.audit.selection import without_values
 from nats_sinks.audit.verify import Fault, Verification, verify
 from nats_sinks.errors import IntegrityError
 from nats_sinks.store.artifact_files import Removal
 from nats_sinks.store.continuity import Continuity
-from nats_sinks.store.reader import Reader
+from nats_sinks.store.reader import OnDamage, Reader
+from nats_sinks.store.storage import Span
 from nats_sinks.store.store import Store
 
 PASSES = 5
-"""How often a run usually reads the store."""
+"""How often a run usually reads what it reads."""
 
 _BATCH_RECORDS = 20_000
 # A file store rewrites the segments that a batch touches, so its reach is bounded as well as its count.
@@ -34,6 +40,8 @@ class Result:
     traces: list[str]
     """What the store still has of erased records, each with how to clear it."""
     faults: list[Fault]
+    verified: list[Part] | None = None
+    """The entries that were verified. None stands for all."""
 
     @property
     def ok(self) -> bool:
@@ -46,45 +54,142 @@ def apply(
     """Erase what has expired, or what the request means. The holds are respected either way."""
     store.require_logs()
     Continuity(store.storage, store.state)  # It refuses a copy. Damage is left for `verify` to name.
+    # Only reading a record shows whether it has a request's value in another spelling, or cannot be read.
+    if request is None and memory.is_large(store):
+        return _apply_to_due(store, progress, accept_damage)
     before = verify(store, (), progress, store.artifacts)
-    eraser = Eraser(store, _logs_to_spare(before, accept_damage))
-    if before.artifacts and not store.artifacts:
-        raise IntegrityError("Nothing was erased: records name artifacts, and the config has no `artifacts`.")
-    eraser.finish(progress)
-    with store.log.maintenance():
-        eraser.book.reconcile(store)
-    eraser.book.require_reviewed()
-    for _ in range(2):  # A hold that ends during the first round leaves work for a second.
-        erased_before = eraser.erased
-        left = _round(store, eraser, request, progress, erasing=True)
-        if eraser.erased > erased_before or left.fates[Fate.ERASE]:
-            left = _round(store, eraser, request, progress, erasing=False)
-        if not left.fates[Fate.ERASE]:
-            break
-    eraser.remove_artifacts()
-    with store.log.maintenance():
-        traces = store.log.traces_of_erasure() if eraser.erased or before.erased else []
+    eraser = _eraser_after(store, before, accept_damage)
+    _settle(store, eraser, progress)
+    left = _erase(store, eraser, request, None, progress).tally
+    traces = _traces(store) if eraser.erased or before.erased else []
     after = verify(store, (), progress, store.artifacts) if eraser.erased else before
     return Result(eraser.erased, left, eraser.artifacts, _copies_outside(store, eraser), traces, after.faults)
 
 
-def _round(store: Store, eraser: Eraser, request: Request | None, progress: Progress, *, erasing: bool) -> Tally:
-    tally = Tally()
-    with eraser.reader() as reader:
-        eraser.book.catch_up(reader)
-        holds = {hold.id for hold in eraser.book.active_holds()}
-        for batch in _batches(Judge(store.config, reader, eraser.book, request), request, tally, reader, progress):
-            if erasing:
-                eraser.erase(batch, holds, _grounds(request))
-    return tally
+def _apply_to_due(store: Store, progress: Progress, accept_damage: bool) -> Result:
+    """Read only what may have expired. Before anything is erased, that and all that is new are verified."""
+    verified = Verified(store)
+    with store.deciding_reader(OnDamage.SKIP, store.closed_logs() if accept_damage else ()) as reader:
+        zones, last = Zones(store, reader), last_erasure(reader)
+        is_idle = _has_none_expired(store, reader, zones, progress)
+        is_idle = is_idle and not (zones.held or is_unended(last) or verified.has_faults or reader.problems)
+        reader.problems.clear()  # `verify` names them better.
+    zones.save()
+    if is_idle:
+        eraser = Eraser(store, reader.excused)
+        require_reviewed(store)
+        eraser.remove_artifacts()
+        return Result(0, Tally(), eraser.artifacts, [], _traces(store) if last else [], [], verified=[])
+    before = verified.check_also(due := zones.to_read(), progress)
+    eraser, checked = _eraser_after(store, before.result, accept_damage), before.extent.checked
+    eraser.book.start_from(verified.sound_sizes(), verified.notices())
+    _settle(store, eraser, progress)
+    zones.forget_other_holds(eraser.book.active_holds())
+    if zones.to_read() != due:  # The holds have changed.
+        before = verified.check_also(due := zones.to_read(), progress)
+        _eraser_after(store, before.result, accept_damage)
+        checked += before.extent.checked
+    left = _erase(store, eraser, None, list(zones.spans_to_read()), progress)
+    left.tally.fates[Fate.HELD] += zones.held
+    zones.note(left.zones, left.holds)
+    zones.save()
+    traces = _traces(store) if eraser.erased or last else []
+    after = verified.check_also(due, progress) if eraser.erased else before
+    copies, checked = _copies_outside(store, eraser), checked + after.extent.checked
+    return Result(eraser.erased, left.tally, eraser.artifacts, copies, traces, after.result.faults, checked)
+
+
+def _has_none_expired(store: Store, reader: Reader, zones: Zones, progress: Progress) -> bool:
+    """Read up to the first expired record, and note the zones before it. No hold has a say in that."""
+    judge = Judge(store.config, reader, Book(None), None, progress)
+    for span in list(zones.spans_to_read()):
+        zone = Zone(span.start, span.stop - 1)
+        for judged in judge.judge_all(span):
+            if judged.fate is not Fate.KEPT:
+                return False
+            zone.add(judged)
+        if reader.problems:
+            return False
+        if span.log not in reader.excused:
+            zones.note([(span.log, zone)])
+    return True
+
+
+def _eraser_after(store: Store, before: Verification, accept_damage: bool) -> Eraser:
+    """Raise unless that verification allows erasing."""
+    eraser = Eraser(store, _logs_to_spare(before, accept_damage))
+    if before.artifacts and not store.artifacts:
+        raise IntegrityError("Nothing was erased: records name artifacts, and the config has no `artifacts`.")
+    return eraser
+
+
+def _settle(store: Store, eraser: Eraser, progress: Progress) -> None:
+    """Finish what a crash interrupted, and see that the holds are complete."""
+    eraser.finish(progress)
+    with store.log.maintenance():
+        eraser.book.reconcile(store)
+    eraser.book.require_reviewed()
+
+
+def _traces(store: Store) -> list[str]:
+    with store.log.maintenance():
+        return store.log.traces_of_erasure()
+
+
+class _Round:
+    """Judges the records of some spans, or all, under the holds that are in force as it begins."""
+
+    def __init__(self, store: Store, eraser: Eraser, request: Request | None, spans: list[Span] | None) -> None:
+        self._store, self._eraser, self._request, self._spans = store, eraser, request, spans
+        self.tally = Tally()
+        self.holds: list[Hold] = []
+        self.zones: list[tuple[str, Zone]] = []
+
+    def run(self, progress: Progress, *, erasing: bool) -> Self:
+        eraser, request = self._eraser, self._request
+        with eraser.reader() as reader:
+            eraser.book.catch_up(reader)
+            self.holds = eraser.book.active_holds()
+            ids = {hold.id for hold in self.holds}
+            judge = Judge(self._store.config, reader, eraser.book, request, progress)
+            for batch in _batches(judge, self._judged(judge, reader), request, self.tally, reader):
+                if erasing:
+                    eraser.erase(batch, ids, _grounds(request))
+        return self
+
+    def _judged(self, judge: Judge, reader: Reader) -> Iterator[Judged]:
+        if self._spans is None:
+            yield from judge.judge_all()
+        for span in self._spans or ():
+            zone = Zone(span.start, span.stop - 1)
+            for judged in judge.judge_all(span):
+                zone.add(judged)
+                yield judged
+            if span.log not in reader.excused:  # Its damage may hide records.
+                self.zones.append((span.log, zone))
+
+
+def _erase(
+    store: Store, eraser: Eraser, request: Request | None, spans: list[Span] | None, progress: Progress
+) -> _Round:
+    """Erase, and return the round that saw what is left."""
+    for _ in range(2):  # A hold that ends during the first round leaves work for a second.
+        erased_before = eraser.erased
+        left = _Round(store, eraser, request, spans).run(progress, erasing=True)
+        if eraser.erased > erased_before or left.tally.fates[Fate.ERASE]:
+            left = _Round(store, eraser, request, spans).run(progress, erasing=False)
+        if not left.tally.fates[Fate.ERASE]:
+            break
+    eraser.remove_artifacts()
+    return left
 
 
 def _batches(
-    judge: Judge, request: Request | None, tally: Tally, reader: Reader, progress: Progress
+    judge: Judge, records: Iterator[Judged], request: Request | None, tally: Tally, reader: Reader
 ) -> Iterator[list[Message]]:
     batch: list[Message] = []
     reach = 0
-    for judged in judge.judge_all(progress):
+    for judged in records:
         tally.add(judged)
         log, line, record, rule, fate = judged
         if (

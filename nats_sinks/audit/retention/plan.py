@@ -18,6 +18,7 @@ from nats_sinks.config.retention import RetentionRule
 from nats_sinks.errors import CustodyError
 from nats_sinks.records.record import Notice, Record, Ref, decode_entry
 from nats_sinks.store.reader import Reader
+from nats_sinks.store.storage import Span
 from nats_sinks.store.store import Store
 
 _MAX_LISTED = 100
@@ -62,17 +63,27 @@ class Judged(NamedTuple):
 
 
 class Judge:
-    def __init__(self, config: Config, reader: Reader, book: Book, request: Request | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        reader: Reader,
+        book: Book,
+        request: Request | None = None,
+        progress: Progress = no_progress,
+    ) -> None:
         self._config, self._reader, self._book, self._request = config, reader, book, request
         self._keys, self._schedule = ReaderKeys(config), Schedule(config.retention)
+        self._search = Search(reader, self._keys, progress)
         self._holds = Scopes((hold.scope for hold in book.active_holds()), self._keys)
         if request and request.selection:
             self._exactly = Matcher(request.selection, self._keys)
             self._nearly = Scopes([request.selection], self._keys)
 
-    def judge_all(self, progress: Progress = no_progress) -> Iterator[Judged]:
+    def judge_all(self, within: Span | None = None) -> Iterator[Judged]:
         """Yield, in log order, every record; under a request, those that it means or may mean."""
-        for log, line, entry in Search(self._reader, self._keys, progress).in_log_order(Selection()):
+        for log, line, entry in (
+            self._search.interleaved([within]) if within else self._search.in_log_order(Selection())
+        ):
             if type(entry) is Record:
                 rule, fate = self.on_request(log, entry, self._request) if self._request else self.by_rules(log, entry)
                 if fate:
@@ -158,6 +169,6 @@ def plan(
                 raise CustodyError(f"The entry {ref} is no message, and cannot be erased. Check its name.")
         book.catch_up(reader, progress)
         book.add_saved_copies(store)
-        for judged in Judge(store.config, reader, book, request).judge_all(progress):
+        for judged in Judge(store.config, reader, book, request, progress).judge_all():
             tally.add(judged)
     return tally, book

@@ -35,5 +35,9 @@ class Schedule:
         return self.longest_rule(record)
 
     def has_expired(self, record: Record, rule: RetentionRule) -> bool:
-        """Age counts from the later of two clocks, so that one which was behind shortens nothing."""
-        return max(record.stored_at_ns, record.jetstream_at_ns) + rule.keep_ns <= self._now_ns
+        return expiry_ns(record, rule) <= self._now_ns
+
+
+def expiry_ns(record: Record, rule: RetentionRule) -> float:
+    """Age counts from the later of two clocks, so that one which was behind shortens nothing."""
+    return max(record.stored_at_ns, record.jetstream_at_ns) + rule.keep_ns
