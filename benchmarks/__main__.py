@@ -9,7 +9,7 @@ from typing import Any
 import click
 import orjson
 
-from benchmarks import BenchmarkError, compression, drain, latency, report, store, survey
+from benchmarks import BenchmarkError, compression, drain, latency, report, scale, store, survey
 from benchmarks.contenders import CONTENDERS, US
 from benchmarks.features import ALL_SHAPES
 from benchmarks.shapes import SHAPES, Shape
@@ -116,6 +116,22 @@ def compression_command(messages: int, rounds: int, scratch: str) -> None:
     """Drain into a file store with and without compression, then compare sizes and lookups."""
     with _workspace(scratch) as directory:
         _print(f"Medians of {rounds} round(s)", report.table(compression.run(messages, rounds, directory), "Store"))
+
+
+@main.command("scale", params=[_scratch_option()])
+@click.option("--records", type=click.IntRange(0), default=3_000_000, help="In the smaller store; 0 skips this pair.")
+@click.option("--segments", type=click.IntRange(0), default=1_000, help="In the smaller store; 0 skips this pair.")
+@click.option("--rounds", type=click.IntRange(1), default=7, help="Runs of each command on each store.")
+@click.option(
+    "--keep",
+    type=click.Path(file_okay=False, resolve_path=True, path_type=Path),
+    help="Keep the stores in this directory, and use those that it has.",
+)
+def scale_command(records: int, segments: int, rounds: int, keep: Path | None, scratch: str) -> None:
+    """Time everyday commands on a compressed store, and on one of ten times the records, or the segments."""
+    with _workspace(scratch) as directory:
+        for title, medians in scale.run(records, segments, rounds, keep or directory):
+            _print(f"{title}, medians of {rounds} round(s)", report.table(medians, "Work"))
 
 
 @main.command("postgres", params=[_scratch_option()])

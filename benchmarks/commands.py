@@ -70,4 +70,4 @@ def run(name: str, command: Command, scratch: Path) -> Figures:
             seconds = time.perf_counter() - started
         if command.prints and command.prints not in process.output():
             raise process.failure(f"did not print {command.prints}")
-    return {"command_ms": 1000 * seconds, "peak_rss_mb": process.peak_rss / 1e6}
+    return {"command_ms": 1000 * seconds, "cpu_seconds": process.cpu_seconds, "peak_rss_mb": process.peak_rss / 1e6}

@@ -3,22 +3,25 @@
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import Any
 
 import click
 
 from benchmarks import commands, drain, report
 from benchmarks.contenders import US, Job
 from benchmarks.fill import fill
+from benchmarks.outcome import require_statuses
 from benchmarks.report import Figures
 from benchmarks.shapes import SHAPES, Shape
 from nats_sinks.testing.server import NatsServer
 
 _SIZE = 780
 _TRICKLE_MESSAGES = 10_000
+_EXPIRED_MESSAGES = 120_000  # Three segments.
 _PLAIN, _ZSTD = "plain", "zstd"
 
 
-def _shape(name: str, **sections: dict[str, int]) -> Shape:
+def _shape(name: str, **sections: dict[str, Any]) -> Shape:
     return replace(SHAPES["default"], config={"sink": {"compression": "none" if name == _PLAIN else name}, **sections})
 
 
@@ -51,6 +54,23 @@ def _trickle(name: str, scratch: Path) -> Figures:
         return {"to_wire": _share_of_wire(job, _TRICKLE_MESSAGES, name)}
 
 
+def _expired(messages: int, scratch: Path) -> Figures:
+    """All that stays in the directory's segments, receipts included, once every record has expired."""
+    with TemporaryDirectory(dir=scratch) as directory:
+        shape = _shape(_ZSTD, retention={"rules": [{"keep": "0s"}]})
+        job = Job(1, Path(directory), shape, _SIZE, drain=True)
+        fill(job, messages, bodies=messages)
+        before = _segment_bytes(job)
+        commands.run("retention", commands.ours(job, "retention", "apply", "--yes"), job.directory)
+        require_statuses(job, erased=messages)
+        return {"left_of_compressed": _segment_bytes(job) / before}
+
+
+def _segment_bytes(job: Job) -> int:
+    commands.run("archive", commands.ours(job, "archive"), job.directory)
+    return sum(path.stat().st_size for path in job.output.glob("*.jsonl*"))
+
+
 def run(messages: int, rounds: int, scratch: Path) -> dict[str, Figures]:
     stream = drain.prepare(scratch, SHAPES["default"], messages, _SIZE)
     runs: dict[str, list[Figures]] = {_PLAIN: [], _ZSTD: []}
@@ -59,4 +79,5 @@ def run(messages: int, rounds: int, scratch: Path) -> dict[str, Figures]:
             runs[name].append(_backlog(name, stream, messages))
             click.echo(f"{name}: {report.describe(runs[name][-1])}", err=True)
     table = {f"backlog, {name}": report.median(each) for name, each in runs.items()}
-    return table | {f"trickle, {name}": _trickle(name, scratch) for name in runs}
+    table |= {f"trickle, {name}": _trickle(name, scratch) for name in runs}
+    return table | {f"expired, {_ZSTD}": _expired(min(messages, _EXPIRED_MESSAGES), scratch)}

@@ -30,11 +30,15 @@ _COLUMNS = {
     "to_ingest": ("Rate / ingest", ",.2f"),
     "to_export": ("Rate / export", ",.2f"),
     "to_wire": ("Disk / wire", ".2f"),
+    "left_of_compressed": ("Left / compressed", ".2%"),
     "plain_segments": ("Plain segments at the end", ".0f"),
     "track_id_ms": ("By track, ms", ",.0f"),
     "message_id_ms": ("By id, ms", ",.0f"),
     "to_grep": ("Time / grep", ",.2f"),
+    "smaller_ms": ("Smaller store, ms", ",.0f"),
+    "larger_ms": ("Larger store, ms", ",.0f"),
     "to_smaller": ("Time / smaller store", ",.2f"),
+    "cpu_to_smaller": ("CPU / smaller store", ",.2f"),
     "to_empty": ("Time / empty store", ",.2f"),
 }
 

@@ -1,0 +1,106 @@
+"""Whether everyday commands take longer on a compressed store of ten times the records, or of the segments."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+
+import click
+
+from benchmarks import BenchmarkError, commands, drain, report
+from benchmarks.commands import Command
+from benchmarks.contenders import Job, our_config
+from benchmarks.fill import fill
+from benchmarks.report import Figures
+from benchmarks.shapes import SHAPES
+from nats_sinks import load_config, open_store
+from nats_sinks.testing.server import NatsServer
+
+FACTOR = 10
+
+_SIZE = 780
+_STEP = 1_000_000  # Compression catches up after each, which bounds the disk that a fill needs.
+_RECORDS_A_SEGMENT = 20
+_YEAR = {"subject": ">", "keep": "1y"}
+# The short rule takes no record, but makes every one old enough to be looked at.
+_MIXED = [_YEAR, {"subject": "unused.>", "keep": "1s"}]
+
+
+def run(records: int, segments: int, rounds: int, directory: Path) -> Iterator[tuple[str, dict[str, Figures]]]:
+    """A table for the records and one for the segments. Stores that `directory` has are used again."""
+    if records:
+        jobs = [_filled(directory / f"records-{count}", count) for count in (records, FACTOR * records)]
+        yield f"{records:,} records against {FACTOR * records:,}", _compare(jobs, rounds)
+    if segments:
+        jobs = [
+            _filled(directory / f"segments-{segments}-{batch}", FACTOR * segments * _RECORDS_A_SEGMENT, batch)
+            for batch in (FACTOR * _RECORDS_A_SEGMENT, _RECORDS_A_SEGMENT)
+        ]
+        yield f"The same records in {segments:,} segments against {FACTOR * segments:,}", _compare(jobs, rounds)
+
+
+def _with(job: Job, **sections: dict[str, object]) -> Job:
+    return replace(job, shape=replace(job.shape, config={**job.shape.config, **sections}))
+
+
+def _filled(directory: Path, total: int, records_a_segment: int | None = None) -> Job:
+    directory.mkdir(parents=True, exist_ok=True)
+    job = filling = _with(Job(1, directory, SHAPES["default"], _SIZE, drain=True), sink={"compression": "zstd"})
+    if records_a_segment:
+        filling = _with(
+            job, sink={"compression": "zstd", "segment_bytes": 1}, delivery={"batch_size": records_a_segment}
+        )
+    with open_store(load_config(our_config(job))) as store:
+        stored = store.storage.counts().get("stored", 0)
+    if stored > total:
+        raise BenchmarkError(f"{directory} has {stored:,} records, not {total:,}. Delete it.")
+    for earlier in range(stored, total, _STEP):
+        click.echo(f"Filling {directory.name}: {earlier:,} of {total:,} records", err=True)
+        fill(replace(filling, earlier=earlier), min(total, earlier + _STEP))
+        commands.run("archive", commands.ours(job, "archive"), directory)
+    return replace(job, earlier=total)
+
+
+def _work(job: Job) -> dict[str, Command]:
+    mixed = _with(job, retention={"rules": _MIXED})
+    mixed_path = Path(our_config(mixed)).rename(job.directory / "mixed.json")
+    our_config(_with(job, retention={"rules": [_YEAR]}))
+    sought, nothing = commands.sought(job), "Erased 0 records"
+    retention = commands.ours(job, "retention", "apply", "--yes", prints=nothing)
+    return {
+        "start": commands.ours(job, "run", "--drain"),
+        "status": commands.ours(job, "status", prints=f"{job.earlier:,} stored"),
+        "lookup": commands.lineage(job, "message_id", sought["message_id"]),
+        "proof": commands.ours(job, "prove", "--message-id", sought["message_id"], prints="tlog-proof"),
+        # So long a period keeps the rotating share at its least.
+        "verify --incremental": commands.ours(job, "verify", "--incremental", "--period", "100y", prints="OK"),
+        "retention, all too young": retention,
+        "retention, all kept by a longer rule": Command([*retention.words[:-1], str(mixed_path)], nothing),
+    }
+
+
+def _compare(jobs: list[Job], rounds: int) -> dict[str, Figures]:
+    with ExitStack() as stack:
+        works = []
+        for job in jobs:
+            server = stack.enter_context(NatsServer(drain.prepare(job.directory, job.shape, 0, _SIZE, job.earlier)))
+            works.append(_work(replace(job, port=server.port)))
+            for name, command in works[-1].items():  # These make the consumer, and read what later runs remember.
+                first = commands.run(name, command, job.directory)
+                click.echo(f"{job.directory.name}, first {name}: {report.describe(first)}", err=True)
+        os.sync()
+        table = {}
+        for name in works[0]:
+            pairs = [[commands.run(name, work[name], jobs[0].directory) for work in works] for _ in range(rounds)]
+            table[name] = report.median([_figures(smaller, larger) for smaller, larger in pairs])
+    return table
+
+
+def _figures(smaller: Figures, larger: Figures) -> Figures:
+    return {
+        "smaller_ms": smaller["command_ms"],
+        "larger_ms": larger["command_ms"],
+        "to_smaller": larger["command_ms"] / smaller["command_ms"],
+        "cpu_to_smaller": larger["cpu_seconds"] / smaller["cpu_seconds"],
+    }
