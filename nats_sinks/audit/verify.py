@@ -226,11 +226,11 @@ class _LogCheck:
         prior = self._verifier.prior
         wanted = ranges.merge([*prior.again.get(self._log, ()), (prior.sizes.get(self._log, 0), END - 1)])
         # Each span starts a batch early, so that nothing can hide between two that different runs checked.
-        trees = [tree_before(self._storage, self._log, max(0, first - 1)) for first, _ in wanted]
-        by_size = {tree.size: tree for tree in trees}
-        for first, last in ranges.merge((tree.size, last) for tree, (_, last) in zip(trees, wanted, strict=True)):
-            self._tree, self._batch_start = by_size[first], first
-            self._run_span(Span(self._log, first, last + 1), progress)
+        early = [(tree_before(self._storage, self._log, max(0, first - 1)).size, last) for first, last in wanted]
+        for first, last in ranges.merge(early):
+            self._tree = tree_before(self._storage, self._log, first)  # An erasure may have joined batches since.
+            self._batch_start = self._tree.size
+            self._run_span(Span(self._log, self._tree.size, last + 1), progress)
 
     def _run_span(self, span: Span, progress: Progress) -> None:
         self._cross_check = self._storage.cross_check(span)

@@ -59,6 +59,13 @@ def _digest(value: object) -> str:
     return sha256(encode(value)).hexdigest()[:16]
 
 
+def _bridged(entries: Iterable[Range]) -> list[Range]:
+    """Join ranges that only notices or a few erased records part, or each would have to be remembered alone."""
+    gap = memory.ZONE // 16
+    widened = ranges.merge((first, last + gap) for first, last in entries if first <= last)
+    return [(first, last - gap) for first, last in widened]
+
+
 class Zones:
     def __init__(self, store: Store, reader: Reader) -> None:
         self._config, self._heads, self._now_ns = store.config, reader.heads, time.time_ns()
@@ -75,7 +82,7 @@ class Zones:
         if (shortest_ns := min((rule.keep_ns for rule in rules), default=END)) <= self._now_ns:
             for log, size in reader.sizes.items():
                 spans = store.storage.stored_before(log, self._now_ns - int(shortest_ns))
-                self._old_enough[log] = ranges.merge((span.start, min(span.stop, size) - 1) for span in spans)
+                self._old_enough[log] = _bridged((span.start, min(span.stop, size) - 1) for span in spans)
 
     @property
     def held(self) -> int:
