@@ -73,6 +73,12 @@ def postgres_site(postgres, server, tmp_path):
 
 
 @pytest.fixture
+def partitioned_site(postgres_site):
+    postgres_site.configure(sink={"partition_days": 1})
+    return postgres_site
+
+
+@pytest.fixture
 def oracle_site(oracle, server, tmp_path):
     with SqlSite(server, tmp_path, oracle) as site:
         site.add_stream()

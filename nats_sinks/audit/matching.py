@@ -12,6 +12,7 @@ from nats_sinks.audit.selection import MARKINGS, Selection, lineage_path
 from nats_sinks.common import subjects
 from nats_sinks.records.fieldpath import FieldPath
 from nats_sinks.records.record import Record, Tombstone
+from nats_sinks.store.storage import END, Wanted
 
 field_path = cache(FieldPath)
 
@@ -70,6 +71,15 @@ class Matcher:
             path.startswith("body.") or (path in self._drawn and keys.rules.may_read_body(self._drawn[path]))
             for path in selection.where
         )
+
+    @property
+    def pushed_down(self) -> Wanted:
+        selection = self._selection
+        in_metadata = (_needles_of(values) for path, values in selection.where.items() if path.startswith("metadata."))
+        texts = tuple(needle.decode() for needle in max(in_metadata, key=_selectivity, default=[]))
+        since_ns = -END if selection.since_ns is None else max(-END, min(END, selection.since_ns))
+        until_ns = END if selection.until_ns is None else max(-END, min(END, selection.until_ns))
+        return Wanted(selection.clock, since_ns, until_ns, texts)
 
     def sift(self, lines: list[bytes]) -> list[bytes]:
         """Drop lines that cannot match, which costs less than parsing them."""

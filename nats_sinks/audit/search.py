@@ -86,7 +86,7 @@ class Search:
         matcher = Matcher(selection, self.keys, self._is_indexed)
         field = self.index_for(selection) if use_index else None
         if field is None:
-            sources = [self._scan([span], matcher) for span in self._everything()]
+            sources = [self._scan(self._narrowed([span], matcher, use_index), matcher) for span in self._everything()]
         else:
             spans = self.beyond_index(field)
             if not spans:
@@ -103,7 +103,14 @@ class Search:
         """Yield the selected messages one log after another, or, by a lineage field, in the order of storing."""
         if selection.lineage_fields:
             return self.select(selection, use_index=use_index)
-        return self._scan(self._everything(), None if selection.takes_all else Matcher(selection, self.keys))
+        if selection.takes_all:
+            return self._scan(self._everything(), None)
+        matcher = Matcher(selection, self.keys)
+        return self._scan(self._narrowed(self._everything(), matcher, use_index), matcher)
+
+    def _narrowed(self, spans: list[Span], matcher: Matcher, use_index: bool) -> Iterator[Span]:
+        for span in spans:
+            yield from self.reader.storage.narrowed(span, matcher.pushed_down) if use_index else [span]
 
     def interleaved(self, spans: list[Span] | None = None) -> Iterator[Row]:
         """Yield every message, or those of the spans. Workers' logs take turns by time, a part at a time."""
@@ -151,7 +158,7 @@ class Search:
                 values = [each for value in values for each in self.keys.spellings(value)]
             needles = [encode(value) for value in values]
         wanted = set(values)
-        for log, lines in self.reader.candidates(field, values, after):
+        for log, lines in self.reader.candidates(field, values, after, matcher.pushed_down):
             rows = self._messages(log, lines_with(needles, lines))
             indexed: list[Row] = [
                 (log, line, entry)

@@ -40,6 +40,7 @@ def result_as_json(result: Result) -> dict[str, Any]:
         "artifacts_removed": result.artifacts.removed,
         "artifacts_waiting": result.artifacts.waiting,
         "artifacts_shared": result.artifacts.shared,
+        "partitions_dropped": result.partitions_dropped,
         "copies_outside": result.copies_outside,
         "traces": result.traces,
         "faults": result.faults,
@@ -52,6 +53,8 @@ def print_result(store: Store, result: Result) -> None:
     artifacts, fates = result.artifacts, result.left.fates
     objects = f" and {plural(artifacts.removed, 'artifact')}" if artifacts.removed else ""
     say(f"Erased {plural(result.erased, 'record')}{objects}; {fates[Fate.HELD]:,} more are held.")
+    if result.partitions_dropped:
+        say(f"Dropped {plural(result.partitions_dropped, 'partition')}.")
     if fates[Fate.WAITING]:
         say(f"Kept {plural(fates[Fate.WAITING], 'rejected message')} {WAITING}.")
     if artifacts.waiting:

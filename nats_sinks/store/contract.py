@@ -57,7 +57,7 @@ class Sink(ABC):
         """For `test-sink`: raise if `start` or a write would fail, else say what was found. Changes nothing."""
         return "this sink has no live check"
 
-    def ddl(self, *, writer: str, auditor: str, retention: str) -> str:
+    def ddl(self, *, writer: str, auditor: str, retention: str, tablespace: str | None = None) -> str:
         """For `nats-sink ddl`: what a DBA must apply, with grants to these roles."""
         raise ConfigError(f"sink.type: the `{self.options.type}` sink has no tables. This command is for databases.")
 

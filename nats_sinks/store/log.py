@@ -41,8 +41,6 @@ class Log(Destination):
 
     is_shared: ClassVar[bool] = False
     """Whether several daemons can write to the store at once, each to a log of its own."""
-    shrinks_runs: ClassVar[bool] = False
-    """Whether it frees the space of range tombstones, and knows a redelivery by one."""
 
     def __init__(self, config: Config, storage: Storage) -> None:
         """`storage` is the log's own, and sees what it has just written."""
@@ -50,6 +48,7 @@ class Log(Destination):
         self.dead_letter_subject = config.dead_letter.active_subject
         """For the records that the store itself quarantines."""
         self.indexing_rules = indexing_rules(config)
+        self.partitions_dropped = 0
 
     @abstractmethod
     def store_id(self) -> str: ...
@@ -64,6 +63,14 @@ class Log(Destination):
 
         It erases nothing once someone else has entered a hold since `maintenance` began.
         """
+
+    @property
+    def shrinks_runs(self) -> bool:
+        """Whether it frees the space of range tombstones, and knows a redelivery by one."""
+        return False
+
+    def free_erased(self) -> None:
+        """Finish what `erase` left for the end of a run, also of one that crashed."""
 
     def traces_of_erasure(self) -> list[str]:
         """Clear what else the store keeps of erased records. Returns what the operator must do about the rest."""

@@ -15,7 +15,7 @@ from nats_sinks.ledger.tree import Tree
 from nats_sinks.records.record import NOTICE_PREFIX, Entry, Notice, Record, Ref, decode_entry
 from nats_sinks.store.checks import SoundBatch, check_batch, contradiction, hash_lines, read_batch, tree_before
 from nats_sinks.store.receipts import TombstoneCheck
-from nats_sinks.store.storage import END, RawBatch, Span, Storage
+from nats_sinks.store.storage import END, RawBatch, Span, Storage, Wanted
 
 VERIFY_ADVICE = "`nats-sink verify CONFIG` says more"
 
@@ -282,10 +282,14 @@ class Reader:
     # Looking things up. The store's index names the candidates, and `verify` checks that it hides none.
 
     def candidates(
-        self, field: str, values: Sequence[str], after: Ref | None = None
+        self,
+        field: str,
+        values: Sequence[str],
+        after: Ref | None = None,
+        wanted: Wanted = Wanted(),  # noqa: B008
     ) -> Iterator[tuple[str, list[bytes]]]:
         """Yield logs and lines, in the order of storing, among them every record indexed under one of the values."""
-        for span in self.storage.candidates(field, values, after):
+        for span in self.storage.wanted_candidates(field, values, after, wanted):
             for lines in self.read(span):
                 yield span.log, lines
 

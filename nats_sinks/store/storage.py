@@ -1,7 +1,7 @@
 """What a kind of store must offer for reading. Nothing that it returns is trusted: the Reader checks it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
@@ -49,6 +49,20 @@ class Arrival(NamedTuple):
     log_index: int
     sequence: int
     jetstream_at_ns: int
+
+
+class Wanted(NamedTuple):
+    """The part of a selection by which a store may leave records unread."""
+
+    clock: str = "created"
+    since_ns: int = -END
+    until_ns: int = END
+    metadata_texts: tuple[str, ...] = ()
+    """The mission metadata has one of these, unless it is escaped or only in the headers."""
+
+    @property
+    def has_window(self) -> bool:
+        return self.since_ns > -END or self.until_ns < END
 
 
 class Space(NamedTuple):
@@ -149,6 +163,14 @@ class Storage(ABC):
     @abstractmethod
     def candidates(self, field: str, values: Sequence[str], after: Ref | None) -> Iterator[Span]:
         """Yield, in the order of storing, spans that hold every record which was indexed under one of the values."""
+
+    def wanted_candidates(self, field: str, values: Sequence[str], after: Ref | None, wanted: Wanted) -> Iterator[Span]:
+        """Do as `candidates`, but for any that can be seen not to be wanted."""
+        return self.candidates(field, values, after)
+
+    def narrowed(self, span: Span, wanted: Wanted) -> Iterable[Span]:
+        """Return, in order, the parts of a span that hold every wanted message."""
+        return [span]
 
     @abstractmethod
     def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:

@@ -24,8 +24,6 @@ _ARCHIVE_ROUNDS = 5
 
 
 class FileLog(Log):
-    shrinks_runs = True
-
     storage: FileStorage
 
     def __init__(self, config: Config, options: FileOptions, storage: FileStorage) -> None:
@@ -35,6 +33,10 @@ class FileLog(Log):
         self._writer: Writer | None = None
         self._in_use = False
         self._compression: BackgroundCompression | None = None
+
+    @property
+    def shrinks_runs(self) -> bool:
+        return True
 
     def derive(self, records: Sequence[Record], lines: Sequence[bytes]) -> list[str]:
         return list(map(lookup_keys, records))

@@ -1,16 +1,19 @@
 """For `verify`: every column must be what its signed line says."""
 
+import time
 from collections import Counter, namedtuple
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any
 
+from nats_sinks.common import ranges
 from nats_sinks.ledger.commit import decode_commit
-from nats_sinks.records.record import Entry, Notice, Record, Tombstone
+from nats_sinks.records.record import Entry, Notice, Record, Tombstone, decode_entry
 from nats_sinks.store.storage import CrossCheck, RawBatch, Span
+from nats_sinks_sql.erased import ErasedRow
 from nats_sinks_sql.rows import CommitRow, KeyRow, commit_row, derive, line_of, notice_rows, record_rows, tombstone_row
-from nats_sinks_sql.schema import SUBTREE_FIELD, Row, Table
+from nats_sinks_sql.schema import DAY_NS, EVENT_WIDTH, SUBTREE_FIELD, TALLY_FIELD, Row, Table
 from nats_sinks_sql.storage import SqlStorage, take_before
 
 _BY_INDEX = attrgetter("log_index")
@@ -39,6 +42,7 @@ class ColumnCheck(CrossCheck):
         names = [column.name.lower() for column in self._schema.events.columns]
         self._event_row: Any = namedtuple("EventRow", names)  # type: ignore[misc]
         self._entries: list[Entry] = []
+        self._faults: list[str] = []
 
     def batches(self) -> Iterator[RawBatch]:
         source = self._schema.events.name
@@ -47,6 +51,7 @@ class ColumnCheck(CrossCheck):
             # Keys first, and those of erased rows again, so that an erasure in between looks like no fault.
             keys = self._keys(span)
             events = list(map(self._event_row._make, self._storage.select(self._storage.sql.events_in, *span)))
+            events = self._with_erased(events, span)
             if keys and (erased := {event.log_index for event in events if event.status == "erased"}):
                 again = [key for key in self._keys(span) if key.log_index in erased]
                 keys = sorted([key for key in keys if key.log_index not in erased] + again, key=_BY_INDEX)
@@ -73,10 +78,47 @@ class ColumnCheck(CrossCheck):
         if batch:
             yield batch
 
+    def _with_erased(self, events: list[Any], span: Span) -> list[Any]:
+        """Give a partitioned store's tombstones as the rows that they would be without partitions."""
+        erased = self._storage.erased
+        if not (rows := erased.rows(span)):
+            return events
+        by_index = {event.log_index: event for event in events}
+        for row in rows:
+            if row.first_index >= span.start:
+                self._faults += self._faults_of(row)
+        for index, line in erased.lines(rows, span).items():
+            entry = decode_entry(line)
+            values = tombstone_row(self._log, entry, line) if isinstance(entry, Tombstone) else None
+            by_index[index] = self._event_row._make(values or (self._log, index, *[None] * (EVENT_WIDTH - 3), line))
+        return [by_index[index] for index in sorted(by_index)]
+
+    def _faults_of(self, row: ErasedRow) -> Iterator[str]:
+        place = f"{self._schema.erased.name} row LOG_ID {row.log}, LAST_INDEX {row.last_index}"
+        if tombstones := row.tombstones():
+            expected = ErasedRow.of(row.log, tombstones, row.line)._replace(waiting_since_ns=row.waiting_since_ns)
+            yield from _differences(self._schema.erased, expected, row, place)
+        if (row.waiting_since_ns or 0) < time.time_ns() - DAY_NS:  # Else its erasure may still be running.
+            [(count,)] = self._storage.select(
+                self._storage.sql.count_rows, row.log, row.first_index, row.last_index + 1
+            )
+            if count:
+                advice = "`nats-sink recover CONFIG` finishes that" if row.waiting_since_ns else "Delete them"
+                entries = ranges.describe([(row.first_index, row.last_index)])
+                yield f"{self._schema.events.name} has {count} rows of the erased entries {entries}. {advice}"
+
+    def finish(self) -> Iterator[str]:
+        yield from self._faults
+        yield from self._storage.zones.faults(self._span)
+
     def _keys(self, span: Span) -> list[KeyRow]:
-        """Read the keys table, less the subtrees' roots: a wrong one only slows a lookup."""
+        """Read the keys table, less the tallies and the subtrees' roots. A wrong root only slows a lookup."""
         rows = map(KeyRow._make, self._storage.select(self._storage.sql.keys_in, *span))
-        return [row for row in rows if row.field_name != SUBTREE_FIELD or row.claimed_identity is not None]
+        return [
+            row
+            for row in rows
+            if row.field_name not in (SUBTREE_FIELD, TALLY_FIELD) or row.claimed_identity is not None
+        ]
 
     def check(self, batch: RawBatch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
         self._entries[at:] = entries

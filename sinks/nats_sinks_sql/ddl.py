@@ -2,12 +2,20 @@
 
 from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks_sql.dialect import Dialect, Session, Shape
-from nats_sinks_sql.schema import Column, Table
+from nats_sinks_sql.schema import DAY_NS, TIME, Column, Table
 
 FORMAT = "nats_sinks.sql.v2"
 """The version of the layout. It is a row of the logs table."""
-KNOWN_FORMATS = ("nats_sinks.sql.v1", FORMAT)
-"""These have the same tables. The second adds kinds of rows, which a writer of the first must not meet."""
+PARTITIONED_FORMAT = "nats_sinks.sql.v3"
+KNOWN_FORMATS = ("nats_sinks.sql.v1", FORMAT, PARTITIONED_FORMAT)
+"""The first two have the same tables. The second adds kinds of rows, which a writer of the first must not meet."""
+
+_VIEW_TIMES = {
+    "CREATED_AT": f"COALESCE(e.MESSAGE_CREATED_AT_EPOCH_NS, e.{TIME})",
+    "JETSTREAM_AT": f"e.{TIME}",
+    "RECEIVED_AT": "e.RECEIVED_AT_EPOCH_NS",
+    "STORED_AT": "e.STORED_AT_EPOCH_NS",
+}
 
 
 def refuse_unknown_format(names: set[str], place: str) -> None:
@@ -17,19 +25,34 @@ def refuse_unknown_format(names: set[str], place: str) -> None:
             raise CustodyError(f"{place} has the layout {name}. Upgrade nats-custody to use it.")
 
 
-def create_statements(dialect: Dialect) -> list[str]:
-    statements = []
-    for table in dialect.schema:
+def create_statements(dialect: Dialect, tablespace: str | None = None) -> list[str]:
+    statements, days = [], dialect.options.partition_days
+    for table in dialect.schema.tables(partitioned=bool(days)):
         parts = [_column_definition(dialect, column) for column in table.columns]
         parts += [
             f"CONSTRAINT {dialect.schema.index_name(index)} PRIMARY KEY ({', '.join(index.columns)})"
+            + dialect.key_index(table, tablespace)
             for index in table.indexes
             if index.purpose == "primary"
         ]
-        statements.append(dialect.create_table(table, "(\n  " + ",\n  ".join(parts) + "\n)"))
+        statements.append(dialect.create_table(table, "(\n  " + ",\n  ".join(parts) + "\n)", tablespace))
         statements += dialect.table_settings(table)
-        statements += [dialect.create_index(table, index) for index in table.indexes if index.purpose != "primary"]
-    return statements
+        others = (index for index in table.indexes if index.purpose != "primary")
+        statements += [dialect.create_index(table, index, tablespace) for index in others]
+    return statements + (dialect.partitions.routines(days * DAY_NS, tablespace) if days else [])
+
+
+def view_statements(dialect: Dialect) -> list[str]:
+    """A row for each message. A replay from quarantine stands for the record that it supersedes."""
+    events = dialect.schema.events
+    texts = [f"e.{column.name}" for column in events.columns if column.kind == "text"]
+    columns = [texts[0], "e.LOG_INDEX", *texts[1:3], "e.STREAM_SEQUENCE", *texts[3:]]
+    columns += [f"{dialect.as_timestamp(source)} AS {name}" for name, source in _VIEW_TIMES.items()]
+    columns += [f"{dialect.as_json(f'e.{name}_JSON')} AS {name}" for name in ("MISSION_METADATA", "PAYLOAD")]
+    same_delivery = " AND ".join(f"r.{name} = e.{name}" for name in ("STREAM_NAME", "STREAM_SEQUENCE", TIME))
+    replay = f"SELECT 1 FROM {events.name} r WHERE {same_delivery} AND r.REPLAYED > e.REPLAYED"
+    select = "SELECT\n  " + ",\n  ".join(columns) + f"\nFROM {events.name} e\nWHERE NOT EXISTS ({replay})"
+    return [f"CREATE OR REPLACE VIEW {events.name}_VIEW AS {select}", *dialect.view_settings(f"{events.name}_VIEW")]
 
 
 def _column_definition(dialect: Dialect, column: Column) -> str:
@@ -37,19 +60,29 @@ def _column_definition(dialect: Dialect, column: Column) -> str:
     return f"{definition} NOT NULL" if column.required else definition
 
 
-def script(dialect: Dialect, writer: str, auditor: str, retention: str) -> str:
-    schema = dialect.schema
+def script(dialect: Dialect, writer: str, auditor: str, retention: str, tablespace: str | None = None) -> str:
+    schema, partitioned = dialect.schema, bool(dialect.options.partition_days)
+    names, events = [table.name for table in schema.tables(partitioned=partitioned)], schema.events.name
+    erasing = {events: "DELETE" if partitioned else "UPDATE", schema.keys.name: "DELETE", schema.erased.name: "UPDATE"}
     sections = {
-        f"Tables, in the layout {FORMAT}.": create_statements(dialect),
-        "The daemon only adds rows.": [f"GRANT SELECT, INSERT ON {table.name} TO {writer}" for table in schema],
-        "Auditors only read.": [f"GRANT {dialect.read_privilege} ON {table.name} TO {auditor}" for table in schema],
+        f"Tables, in the layout {PARTITIONED_FORMAT if partitioned else FORMAT}.": create_statements(
+            dialect, tablespace
+        ),
+        "A view for people.": view_statements(dialect),
+        "The daemon only adds rows.": [f"GRANT SELECT, INSERT ON {name} TO {writer}" for name in names],
+        "Auditors only read.": [
+            f"GRANT {dialect.read_privilege} ON {name} TO {auditor}" for name in [*names, f"{events}_VIEW"]
+        ],
         "Retention adds receipts, and replaces records with tombstones.": [
-            f"GRANT SELECT, INSERT, UPDATE ON {schema.events.name} TO {retention}",
-            f"GRANT SELECT, INSERT, DELETE ON {schema.keys.name} TO {retention}",
-            *(f"GRANT SELECT, INSERT ON {table.name} TO {retention}" for table in (schema.commits, schema.logs)),
+            f"GRANT {', '.join(filter(None, ['SELECT, INSERT', erasing.get(name)]))} ON {name} TO {retention}"
+            for name in names
         ],
     }
-    return "\n".join(f"-- {title}\n" + "".join(f"{each};\n" for each in sql) for title, sql in sections.items())
+    if partitioned:
+        sections["Partitions are made and dropped as the tables' owner."] = dialect.partitions.grants(writer, retention)
+    return "\n".join(
+        f"-- {title}\n" + "".join(f"{dialect.terminated(each)}\n" for each in sql) for title, sql in sections.items()
+    )
 
 
 def _column_difference(dialect: Dialect, table: Table, shape: Shape) -> str | None:
@@ -71,8 +104,17 @@ def _key_difference(table: Table, shape: Shape) -> str | None:
 
 def check_tables(dialect: Dialect, session: Session, *, create: bool = False) -> None:
     """Raises StoreUnavailable for a missing table, which may come back, and CustodyError for a wrong one."""
+    schema = dialect.schema
+    # The table of tombstones is made first, so it is looked for last.
+    is_used, is_partitioned = session.shape(schema.events), bool(session.shape(schema.erased))
+    if is_used and dialect.options.partition_days and not is_partitioned:
+        raise CustodyError(
+            f"The table {schema.events.name} has no partitions, and sink.partition_days asks for them. "
+            "Remove that setting, or `nats-sink copy` the store to a new table."
+        )
+    tables = schema.tables(partitioned=is_partitioned or bool(dialect.options.partition_days))
     # Someone may be applying the DDL now. The last table is read first: once it is there, so is every key.
-    shapes = [(table, session.shape(table)) for table in reversed(dialect.schema)][::-1]
+    shapes = [(table, session.shape(table)) for table in reversed(tables)][::-1]
     for table, shape in shapes:
         if shape:
             _refuse(table, _column_difference(dialect, table, shape))

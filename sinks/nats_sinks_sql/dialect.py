@@ -3,10 +3,16 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from nats_sinks.errors import StoreUnavailable
-from nats_sinks_sql.schema import Column, Index, Row, Schema, Table
+from nats_sinks_sql.schema import DAY_NS, Column, Index, Row, Schema, Table
+
+if TYPE_CHECKING:
+    from nats_sinks_sql.partitions import Partitions
+
+Step = tuple[str, Sequence[Column], Sequence[Row]]
+"""A statement, the types of its binds, and the rows to run it for."""
 
 
 class Conflict(StoreUnavailable):
@@ -15,6 +21,10 @@ class Conflict(StoreUnavailable):
 
 class RowRefused(StoreUnavailable):
     """An error on the short list of those that one row's values can cause."""
+
+
+class NoPartition(StoreUnavailable):
+    """A row's partition has yet to be made."""
 
 
 class Shape(NamedTuple):
@@ -40,7 +50,7 @@ class Session(ABC):
         """One transaction, durable on return. After Conflict or RowRefused it is rolled back, else unknown."""
 
     @abstractmethod
-    def modify(self, *steps: tuple[str, Sequence[Column], Sequence[Row]]) -> None:
+    def modify(self, *steps: Step) -> None:
         """One transaction of statements, each with the types of its binds, run for each of its rows."""
 
     @abstractmethod
@@ -82,12 +92,21 @@ class Session(ABC):
     def close(self) -> None: ...
 
 
+def in_tablespace(tablespace: str | None) -> str:
+    return f" TABLESPACE {tablespace}" if tablespace else ""
+
+
 class Dialect(ABC):
     read_privilege: ClassVar[str]
+    make_partitions: ClassVar[type["Partitions"]]
 
     def __init__(self, options: Any) -> None:
         self.options = options
         self.schema = Schema.named(options.table)
+        self.partitions = self.make_partitions(self.schema)
+
+    def is_to_partition(self, table: Table) -> bool:
+        return bool(self.options.partition_days) and table.name == self.schema.events.name
 
     @abstractmethod
     def describe(self) -> str:
@@ -104,10 +123,36 @@ class Dialect(ABC):
     def column_type(self, column: Column) -> str: ...
 
     @abstractmethod
-    def create_table(self, table: Table, body: str) -> str: ...
+    def create_table(self, table: Table, body: str, tablespace: str | None) -> str: ...
 
     @abstractmethod
-    def create_index(self, table: Table, index: Index) -> str: ...
+    def create_index(self, table: Table, index: Index, tablespace: str | None) -> str: ...
+
+    @abstractmethod
+    def as_timestamp(self, nanoseconds: str) -> str:
+        """Return the expression for a column's time, with its zone."""
+
+    def as_text(self, column: str) -> str:
+        """Return a JSON column as LIKE takes it."""
+        return column
+
+    def as_json(self, column: str) -> str:
+        return column
+
+    def view_settings(self, view: str) -> list[str]:
+        """Statements that follow CREATE VIEW."""
+        return []
+
+    def terminated(self, statement: str) -> str:
+        """Return a statement as a script has it."""
+        return f"{statement};"
+
+    def key_index(self, table: Table, tablespace: str | None) -> str:
+        """Return what follows a primary key's columns."""
+        return f" USING INDEX{in_tablespace(tablespace)}" if tablespace else ""
+
+    def partition_clause(self) -> str:
+        return self.partitions.clause(self.options.partition_days * DAY_NS)
 
     def table_settings(self, table: Table) -> list[str]:
         """Statements that follow CREATE TABLE."""

@@ -49,7 +49,9 @@ class SqlLog(Log):
 
     def _require_insert(self) -> None:
         """Insert no rows into each table, which needs all that inserting some does."""
-        for table in self._dialect.schema:
+        if self.storage.is_partitioned:
+            self.storage.partitions.rehearse_make(self.storage.session)
+        for table in self._dialect.schema.tables(partitioned=self.storage.is_partitioned):
             names = ", ".join(column.name for column in table.columns)
             nothing = f"SELECT {names} FROM {table.name} WHERE 1 = 0"
             try:
@@ -103,6 +105,13 @@ class SqlLog(Log):
         with self._writing():
             return self.storage.session.traces_of_erasure()
 
+    def free_erased(self) -> None:
+        self.partitions_dropped += self.storage.erased.purge(self.state.trusted_keys())
+
+    @property
+    def shrinks_runs(self) -> bool:
+        return self.storage.is_partitioned
+
     def tick(self) -> None:
         with self._writing() as writer:
             writer.tick()
@@ -120,6 +129,8 @@ class SqlLog(Log):
         self.stop()
         with self._writing(consent) as writer:
             writer.add_absent_subtree_roots()
+            for log, zone in self.storage.zones.unsaved():
+                self.storage.zones.save(log, zone)
         self.stop()
         return writer.done
 

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from nats_sinks.common import ranges
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.records.batch import Batch
-from nats_sinks.records.record import Ref
+from nats_sinks.records.record import Ref, published_between
 from nats_sinks.store.contract import Outcome
 from nats_sinks.store.destination import Verdict
 from nats_sinks.store.storage import Arrival
@@ -13,6 +14,9 @@ from nats_sinks.store.verdicts import Earlier, Holder, Known, Sought, identities
 from nats_sinks_sql.rows import fit
 from nats_sinks_sql.statements import IN_LIST
 from nats_sinks_sql.storage import SqlStorage
+
+_NEAR = 4096
+"""Sequences that are closer than this are looked up together."""
 
 
 def known_of(storage: SqlStorage, batch: Batch) -> Known:
@@ -28,6 +32,10 @@ def known_of(storage: SqlStorage, batch: Batch) -> Known:
             for delivery in wanted.within(stream, sequence, *window):
                 ref = _signed(storage, Ref(log, index), size)
                 deliveries[delivery] = Earlier(ref, Outcome(Verdict(status), reason, detail))
+        for first, last in ranges.merge((sequence, sequence + _NEAR) for sequence in sequences):
+            for log, each in storage.erased.with_sequences(stream, first, last - _NEAR):
+                for delivery in wanted.within(stream, each.stream_sequence, *published_between(each)):
+                    deliveries[delivery] = Earlier(Ref(log, each.log_index), Outcome(Verdict.ERASED))
     rows = _select_in(storage, storage.sql.claims, sorted(set(identities_of(batch))))
     for log, index, size, identity, content in rows:
         holders[identity] = Holder(_signed(storage, Ref(log, index), size), content)

@@ -29,5 +29,7 @@ class SqlOptions(SinkOptions):
     """One row a message. Three more tables take this name with a suffix."""
     auto_create: bool = False
     """Make the tables on the first run. Otherwise give a DBA the output of `nats-sink ddl`."""
+    partition_days: int | None = Field(default=None, ge=1, le=3660)
+    """Make new tables with a partition for each so many days of JetStream time."""
     timeout_seconds: float = Field(default=30, gt=0, le=3600)
     """The deadline on every call to the database."""

@@ -18,9 +18,10 @@ from pydantic import AfterValidator, SecretStr
 
 from nats_sinks.config.base import ConfigPath
 from nats_sinks.errors import CustodyError, StoreUnavailable, missing_extra
-from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused, Session, Shape
+from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused, Session, Shape, in_tablespace
 from nats_sinks_sql.options import SqlOptions
-from nats_sinks_sql.schema import FENCE, Column, Index, Row, Table, bare_name
+from nats_sinks_sql.partitions import OraclePartitions
+from nats_sinks_sql.schema import DAY_NS, FENCE, Column, Index, Row, Table, bare_name
 from nats_sinks_sql.store import SqlStore
 
 try:
@@ -83,6 +84,7 @@ def _code(error: BaseException) -> str:
 
 class OracleDialect(Dialect):
     read_privilege = "READ"  # Unlike SELECT, it cannot lock rows.
+    make_partitions = OraclePartitions
 
     def __init__(self, options: OracleOptions) -> None:
         super().__init__(options)
@@ -133,17 +135,36 @@ class OracleDialect(Dialect):
         types = {"integer": "NUMBER(20)", "json": "CLOB", "line": "BLOB"}
         return types.get(column.kind, f"VARCHAR2({column.size} BYTE)")
 
-    def create_table(self, table: Table, body: str) -> str:
-        return f"CREATE TABLE {table.name} {body}"
+    def create_table(self, table: Table, body: str, tablespace: str | None) -> str:
+        partitions = f" {self.partition_clause()}" if self.is_to_partition(table) else ""
+        return f"CREATE TABLE {table.name} {body}{in_tablespace(tablespace)}{partitions}"
 
-    def create_index(self, table: Table, index: Index) -> str:
+    def create_index(self, table: Table, index: Index, tablespace: str | None) -> str:
         # Oracle stops a top-N query early only if the index gives its whole order.
         columns = list(index.columns)
         if index.purpose == "lookup":
             columns += ["STORED_AT_EPOCH_NS", *(column.name for column in table.columns[:2])]
         kind = "UNIQUE INDEX" if index.purpose == "unique" else "INDEX"
         name = ".".join(filter(None, [self.schema.owner, self.schema.index_name(index)]))
-        return f"CREATE {kind} {name} ON {table.name} ({', '.join(columns)})"
+        local = " LOCAL" if self.is_to_partition(table) else ""
+        return f"CREATE {kind} {name} ON {table.name} ({', '.join(columns)}){local}{in_tablespace(tablespace)}"
+
+    def key_index(self, table: Table, tablespace: str | None) -> str:
+        if self.is_to_partition(table):
+            return f" USING INDEX LOCAL{in_tablespace(tablespace)}"
+        return super().key_index(table, tablespace)
+
+    def as_timestamp(self, nanoseconds: str) -> str:
+        # Days apart, since an interval of seconds has too few digits for all years.
+        days = f"NUMTODSINTERVAL(TRUNC({nanoseconds} / {DAY_NS}), 'DAY')"
+        seconds = f"NUMTODSINTERVAL(MOD({nanoseconds}, {DAY_NS}) / 1000000000, 'SECOND')"
+        return f"TIMESTAMP '1970-01-01 00:00:00 +00:00' + {days} + {seconds}"
+
+    def as_json(self, column: str) -> str:
+        return f"TREAT({column} AS JSON)"
+
+    def terminated(self, statement: str) -> str:
+        return f"{statement}\n/" if statement.endswith("END;") else f"{statement};"
 
 
 def _within(seconds: float, connect: Callable[[], oracledb.Connection]) -> oracledb.Connection:

@@ -14,8 +14,9 @@ from pydantic import AfterValidator, PlainSerializer
 
 from nats_sinks.config.base import REDACTED, encode_login
 from nats_sinks.errors import CustodyError, StoreUnavailable, missing_extra
-from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused, Session, Shape
+from nats_sinks_sql.dialect import Conflict, Dialect, NoPartition, RowRefused, Session, Shape, in_tablespace
 from nats_sinks_sql.options import SqlOptions
+from nats_sinks_sql.partitions import PostgresPartitions
 from nats_sinks_sql.schema import Column, Index, Row, Table, bare_name
 from nats_sinks_sql.store import SqlStore
 
@@ -130,6 +131,7 @@ def _stop_sampling(table: Table, columns: Iterable[str], separator: str = " ") -
 
 class PostgresDialect(Dialect):
     read_privilege = "SELECT"
+    make_partitions = PostgresPartitions
 
     def describe(self) -> str:
         parts = conninfo_to_dict(self.options.dsn)
@@ -146,17 +148,19 @@ class PostgresDialect(Dialect):
     def column_type(self, column: Column) -> str:
         return {"integer": "bigint", "json": "json"}.get(column.kind, "text")
 
-    def create_table(self, table: Table, body: str) -> str:
+    def create_table(self, table: Table, body: str, tablespace: str | None) -> str:
         # Byte order, as our paging assumes. By default rows above 2 kB are compressed, which is slow.
         body = body.replace(" text", ' text COLLATE "C"')
-        return f"CREATE TABLE IF NOT EXISTS {table.name} {body} WITH (toast_tuple_target = 8160)"
+        storage = self.partition_clause() if self.is_to_partition(table) else "WITH (toast_tuple_target = 8160)"
+        return f"CREATE TABLE IF NOT EXISTS {table.name} {body} {storage}{in_tablespace(tablespace)}"
 
-    def create_index(self, table: Table, index: Index) -> str:
+    def create_index(self, table: Table, index: Index, tablespace: str | None) -> str:
         columns = list(index.columns)
         if index.purpose == "lookup":
             columns.append("STORED_AT_EPOCH_NS")
         kind = "UNIQUE INDEX" if index.purpose == "unique" else "INDEX"
         sql = f"CREATE {kind} IF NOT EXISTS {self.schema.index_name(index)} ON {table.name} ({', '.join(columns)})"
+        sql += in_tablespace(tablespace)
         if any(column.name == columns[0] and not column.required for column in table.columns):
             sql += f" WHERE {columns[0]} IS NOT NULL"
         return sql
@@ -166,6 +170,16 @@ class PostgresDialect(Dialect):
         if not table.erasable:
             return []
         return [_stop_sampling(table, [column.name for column in table.erasable], separator="\n  ")]
+
+    def as_timestamp(self, nanoseconds: str) -> str:
+        return f"TIMESTAMPTZ 'epoch' + {nanoseconds} / 1000 * INTERVAL '1 microsecond'"
+
+    def as_text(self, column: str) -> str:
+        return f"CAST({column} AS text)"
+
+    def view_settings(self, view: str) -> list[str]:
+        # Otherwise the view's owner would read for the user, past any row-level security.
+        return [f"ALTER VIEW {view} SET (security_invoker = true)"]
 
     def selected(self, column: Column) -> str:
         name = column.name
@@ -215,6 +229,8 @@ class PostgresSession(Session):
         code, database = error.sqlstate or "", self._dialect.describe()
         # The text of these can quote a row, so only its code and constraint are shown.
         name = " ".join(filter(None, [f"SQLSTATE {code}", type(error).__name__, error.diag.constraint_name]))
+        if code == "23514" and not error.diag.constraint_name and error.diag.source_function == "ExecFindPartition":
+            return NoPartition(f"{database} has no partition for a message's time. Compare it with `nats-sink ddl`.")
         if code == "23505" or code.startswith(_ROWS_OWN):
             kind = Conflict if code == "23505" else RowRefused
             return kind(f"the database refused the row: {name}. Check the table's constraints in {database}.")

@@ -5,18 +5,19 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 
 from nats_sinks.common import ranges
+from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import StoreInUse, StoreUnavailable
 from nats_sinks.records.record import Entry, Notice, RangeTombstone, Record, Tombstone
 from nats_sinks.store.log import Erasure
 from nats_sinks.store.replica import BatchRefused, CopiedBatch, Replica
 from nats_sinks_sql import ddl, rows
 from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused
+from nats_sinks_sql.erased import erased_rows
 from nats_sinks_sql.schema import DAY_NS, FENCE, MAINTENANCE, MOVED, RANGES, REPLICA, SUBTREE_HEIGHT, Row
 from nats_sinks_sql.storage import SqlStorage, is_log_id
 
 # The database frees the leases of a killed process only once it sees the connection end.
 _LEASE_WAIT_SECONDS = 3
-_ERASE_ROWS = 2000
 
 
 class SqlReplica(Replica):
@@ -62,7 +63,11 @@ class SqlReplica(Replica):
             yield
 
     def begin(self) -> None:
-        for name in ddl.FORMAT, FENCE, f"{REPLICA}{self._next_turn()}":
+        for name in (
+            ddl.PARTITIONED_FORMAT if self.storage.is_partitioned else ddl.FORMAT,
+            FENCE,
+            f"{REPLICA}{self._next_turn()}",
+        ):
             self._register(name)
 
     def append(self, log: str, batches: Sequence[CopiedBatch]) -> None:
@@ -78,9 +83,17 @@ class SqlReplica(Replica):
                 raise self._refusal(log, batch, "it has both records and notices.")
             else:
                 _add_records(log, batch, events, keys, commits)
-        schema = self._schema
+        schema, entries = self._schema, [entry for batch in batches for entry in batch.entries]
+        loads = [(schema.keys, keys), (schema.commits, commits)]
+        tombstones = [entry for entry in entries if isinstance(entry, Tombstone)]
+        if self.storage.is_partitioned:
+            starts = {batch.sound.before.size for batch in batches}
+            loads.append((schema.erased, list(erased_rows(log, tombstones, starts))))
+        else:
+            events += (rows.tombstone_row(log, each, encode(each)) for each in tombstones)
+        times = (entry.jetstream_at_ns for entry in entries if isinstance(entry, Record))
         try:
-            self.storage.session.insert((schema.events, events), (schema.keys, keys), (schema.commits, commits))
+            self.storage.insert(times, (schema.events, events), *loads)
         except (Conflict, RowRefused) as error:
             if len(batches) == 1:
                 raise self._refusal(log, batches[0], str(error)) from None
@@ -96,17 +109,20 @@ class SqlReplica(Replica):
         )
 
     def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
-        for start in range(0, len(erasures), _ERASE_ROWS):
-            tombstones = [each.tombstone for each in erasures[start : start + _ERASE_ROWS]]
-            self._register_ranges(tombstones)
-            self.storage.replace_with(log, tombstones)
+        tombstones = [each.tombstone for each in erasures]
+        self._register_ranges(tombstones)
+        self.storage.erase(log, tombstones, lambda: None)
 
     def _register_ranges(self, entries: Iterable[Entry]) -> None:
+        if self.storage.is_partitioned:
+            return
         for day in {entry.jetstream_at_ns // DAY_NS for entry in entries if type(entry) is RangeTombstone}:
             self._register(f"{RANGES}{day}")
 
     def finish(self) -> None:
-        """Each transaction has written all that is derived from its lines."""
+        self.storage.erased.purge(())
+        for log, zone in self.storage.zones.unsaved():
+            self.storage.zones.save(log, zone)
 
     def traces_of_erasure(self) -> list[str]:
         return self.storage.session.traces_of_erasure()
@@ -128,8 +144,6 @@ def _add_records(log: str, batch: CopiedBatch, events: list[Row], keys: list[Row
             its_events, its_keys = rows.record_rows(log, entry.log_index, entry.stored_at_ns, [derived], [line])
             events += its_events
             keys += its_keys
-        elif isinstance(entry, Tombstone):
-            events.append(rows.tombstone_row(log, entry, line))
     if sound.before.size >> SUBTREE_HEIGHT < sound.commit.size >> SUBTREE_HEIGHT:
         _, roots = sound.before.grow(sound.hashed.leaves, SUBTREE_HEIGHT)
         keys += rows.subtree_rows(log, sound.before.size, roots if all(roots) else [])

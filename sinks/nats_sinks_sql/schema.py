@@ -47,13 +47,19 @@ RANGES = "ranges-"
 DAY_NS = 86_400 * 10**9
 SUBTREE_FIELD = "subtree root"
 """The FIELD_NAME of rows in the keys table that hold Merkle roots. No lineage field has a space."""
+TALLY_FIELD = "zone tally"
+"""Likewise, of the rows that hold a zone's counts and times."""
+TIME = "JETSTREAM_TIMESTAMP_EPOCH_NS"
+"""The column by which the events table can be partitioned."""
 
-_LOG_ID = Column("LOG_ID", "text", required=True, size=32)
+INTEGER = Column("", "integer")
+"""For a bind."""
+LOG_ID = Column("LOG_ID", "text", required=True, size=32)
 _LOG_INDEX = Column("LOG_INDEX", "integer", required=True)
 _STORED_AT = Column("STORED_AT_EPOCH_NS", "integer")
 
 _EVENT_COLUMNS = (
-    _LOG_ID,
+    LOG_ID,
     _LOG_INDEX,
     Column("STATUS", "text", required=True, size=16),
     Column("STREAM_NAME", "text", required=True),
@@ -85,6 +91,27 @@ _KEY_COLUMNS = (
 )
 
 
+_ERASED_COLUMNS = (
+    LOG_ID,
+    Column("LAST_INDEX", "integer", required=True),
+    Column("FIRST_INDEX", "integer", required=True),
+    Column("STREAM_NAME", "text", required=True),
+    Column("FIRST_SEQUENCE", "integer", required=True),
+    Column("LAST_SEQUENCE", "integer", required=True),
+    Column("EARLIEST_EPOCH_NS", "integer", required=True),
+    Column("LATEST_EPOCH_NS", "integer", required=True),
+    Column("REPLAYED", "integer", required=True),
+    Column("WAITING_SINCE_EPOCH_NS", "integer"),
+    Column("ERASED_JSON", "line", required=True),
+)
+_ERASED_INDEXES = (
+    Index("EK", ("LOG_ID", "LAST_INDEX"), "primary"),
+    Index("E1", ("STREAM_NAME", "LAST_SEQUENCE"), "plain"),
+    Index("E2", ("LATEST_EPOCH_NS",), "plain"),
+    Index("E3", ("WAITING_SINCE_EPOCH_NS",), "plain"),
+)
+
+
 class Schema(NamedTuple):
     events: Table
     keys: Table
@@ -103,7 +130,7 @@ class Schema(NamedTuple):
         )
         keys = Table(
             f"{name}_KEYS",
-            (_LOG_ID, _LOG_INDEX, _STORED_AT, _FIELD_NAME, *_KEY_COLUMNS),
+            (LOG_ID, _LOG_INDEX, _STORED_AT, _FIELD_NAME, *_KEY_COLUMNS),
             (
                 Index("K1", ("LOG_ID", "LOG_INDEX"), "plain"),
                 Index("K2", ("CLAIMED_IDENTITY",), "unique"),
@@ -114,7 +141,7 @@ class Schema(NamedTuple):
         commits = Table(
             f"{name}_COMMITS",
             (
-                _LOG_ID,
+                LOG_ID,
                 Column("FIRST_INDEX", "integer", required=True),
                 Column("TREE_SIZE", "integer", required=True),
                 Column("BATCH_BYTES", "integer", required=True),
@@ -126,8 +153,21 @@ class Schema(NamedTuple):
             # Two writers at one head would both start at the same index, so this key fences the later one.
             (Index("CK", ("LOG_ID", "FIRST_INDEX"), "primary"), Index("C1", ("NOTICE_KIND",), "lookup")),
         )
-        logs = Table(f"{name}_LOGS", (_LOG_ID,), (Index("LK", ("LOG_ID",), "primary"),))
+        logs = Table(f"{name}_LOGS", (LOG_ID,), (Index("LK", ("LOG_ID",), "primary"),))
         return cls(events, keys, commits, logs)
+
+    @property
+    def erased(self) -> Table:
+        """Only a partitioned store has this table."""
+        return Table(f"{self.events.name}_ERASED", _ERASED_COLUMNS, _ERASED_INDEXES)
+
+    def tables(self, *, partitioned: bool) -> list[Table]:
+        """Return them in the order of making. A partitioned table's unique keys must have its partition key."""
+        if not partitioned:
+            return list(self)
+        primary, *others = self.events.indexes
+        events = self.events._replace(indexes=(primary._replace(columns=(*primary.columns, TIME)), *others))
+        return [self.erased, events, self.keys, self.commits, self.logs]
 
     @property
     def owner(self) -> str | None:

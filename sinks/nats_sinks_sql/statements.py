@@ -5,8 +5,11 @@ Only checked table names and our own column names are put into the text. Values 
 
 from typing import NamedTuple
 
+from nats_sinks.store.storage import Wanted
 from nats_sinks_sql.dialect import Dialect
-from nats_sinks_sql.schema import KEPT_BY_ERASURE, SUBTREE_FIELD, Table
+from nats_sinks_sql.partitions import extent_query
+from nats_sinks_sql.rows import REFUSED
+from nats_sinks_sql.schema import KEPT_BY_ERASURE, SUBTREE_FIELD, SUBTREE_HEIGHT, TALLY_FIELD, TIME, Table
 
 IN_LIST = 250
 """Oracle takes 1,000 items. Lists are padded to this length, so that each statement has one text."""
@@ -15,6 +18,24 @@ COMMITS_PAGE = 512
 
 _MAX_ROWS = 2**18  # More than any batch, so that rows which someone added cannot fill the memory.
 _IN = ", ".join("?" * IN_LIST)
+_CLOCKS = {
+    "created": f"COALESCE(e.MESSAGE_CREATED_AT_EPOCH_NS, e.{TIME})",
+    "jetstream": f"e.{TIME}",
+    "stored": f"COALESCE(e.STORED_AT_EPOCH_NS, e.{TIME})",
+}
+
+
+def _may_be_wanted(wanted: Wanted) -> tuple[str, list[object]]:
+    """Return a condition on the row `e` that is never NULL, and its binds."""
+    at = _CLOCKS[wanted.clock]
+    sql, binds = f"{at} >= ? AND {at} < ?", list[object]([wanted.since_ns, wanted.until_ns])
+    if wanted.metadata_texts:
+        # An escape could spell the text, and a rejected message's metadata may be only in its headers.
+        patterns = [f"%{text}%" for text in (*wanted.metadata_texts, "\\u")]
+        likes = " OR ".join(["{metadata} LIKE ? ESCAPE '!'"] * len(patterns))
+        sql += f" AND (e.REASON IS NOT NULL OR e.MISSION_METADATA_JSON IS NULL OR {likes})"
+        binds += patterns
+    return f"(({sql}) OR COALESCE(e.REASON, '-') = '{REFUSED}')", binds
 
 
 def _after(alias: str, index: str = "LOG_INDEX") -> str:
@@ -49,9 +70,12 @@ class Statements:
         last_commit = f"SELECT MAX(x.FIRST_INDEX) FROM {commits} x WHERE x.LOG_ID = l.LOG_ID"
         size = f"SELECT c.TREE_SIZE FROM {commits} c WHERE c.LOG_ID = l.LOG_ID AND c.FIRST_INDEX = ({last_commit})"
         heads = f"(SELECT DISTINCT l.LOG_ID, ({size}) AS TREE_SIZE FROM {logs} l) h"
+        self._prepare_erased(dialect)
         self._find = (
             f"SELECT e.STORED_AT_EPOCH_NS, e.LOG_ID, e.LOG_INDEX FROM {events} e WHERE e.{{}} = ? AND {_after('e')}"
         )
+        self._events = events
+        self._metadata = dialect.as_text("e.MISSION_METADATA_JSON")
         self.find_by_key = (
             f"SELECT k.STORED_AT_EPOCH_NS, k.LOG_ID, k.LOG_INDEX FROM {keys} k "
             f"WHERE k.FIELD_VALUE = ? AND k.FIELD_NAME = ? AND {_after('k')}"
@@ -78,7 +102,17 @@ class Statements:
         self.count_rows = f"SELECT COUNT(*) FROM {events} WHERE LOG_ID = ? AND LOG_INDEX >= ? AND LOG_INDEX < ?"
         self.last_row = f"SELECT MAX(LOG_INDEX) FROM {events} WHERE LOG_ID = ?"
         self.record_time = f"SELECT STORED_AT_EPOCH_NS FROM {events} WHERE LOG_ID = ? AND LOG_INDEX = ?"
-        self.counts = f"SELECT STATUS, REPLAYED, COUNT(*) FROM {events} GROUP BY STATUS, REPLAYED"
+        refused = f"CASE WHEN e.REASON = '{REFUSED}' THEN e.REASON END"
+        bounds = ", ".join(f"MIN({at}), MAX({at})" for at in _CLOCKS.values())
+        self.measure = (
+            f"SELECT e.STATUS, e.REPLAYED, {refused}, COUNT(*), {bounds} FROM {events} e "
+            f"WHERE e.LOG_ID = ? AND e.LOG_INDEX >= ? AND e.LOG_INDEX < ? GROUP BY e.STATUS, e.REPLAYED, {refused}"
+        )
+        self.tallies = (
+            f"SELECT FIELD_VALUE FROM {keys} WHERE FIELD_VALUE > ? AND FIELD_VALUE < ? "
+            f"AND FIELD_NAME = '{TALLY_FIELD}' ORDER BY FIELD_VALUE FETCH FIRST {COMMITS_PAGE} ROWS ONLY"
+        )
+        self.delete_tally = f"DELETE FROM {keys} WHERE LOG_ID = ? AND LOG_INDEX = ? AND FIELD_NAME = '{TALLY_FIELD}'"
         self.leases = f"SELECT LOG_ID FROM {logs}"
         self.logs = f"SELECT l.LOG_ID FROM {logs} l WHERE EXISTS (SELECT 1 FROM {commits} c WHERE c.LOG_ID = l.LOG_ID)"
         self.commits_back = (
@@ -92,6 +126,7 @@ class Statements:
         )
         notice = columns(dialect.schema.commits, "NOTICE_JSON")
         self.notices_within = f"SELECT FIRST_INDEX, NOTICE_KIND {commits_in} AND NOTICE_KIND IS NOT NULL"
+        self.batch_starts = f"SELECT FIRST_INDEX {commits_in}"
         self.notices_in = f"SELECT FIRST_INDEX, {notice} {commits_in} AND NOTICE_JSON IS NOT NULL"
         in_range = "WHERE LOG_ID = ? AND LOG_INDEX >= ? AND LOG_INDEX < ? ORDER BY LOG_INDEX"
         self.lines_in = f"SELECT {line_columns} FROM {events} {in_range} FETCH FIRST {_MAX_ROWS} ROWS ONLY"
@@ -105,7 +140,7 @@ class Statements:
             f"JETSTREAM_TIMESTAMP_EPOCH_NS = ?, {record_column} = ? WHERE LOG_ID = ? AND LOG_INDEX = ?"
         )
         self.erase_keys = (
-            f"DELETE FROM {keys} WHERE LOG_ID = ? AND LOG_INDEX = ? "
+            f"DELETE FROM {keys} WHERE LOG_ID = ? AND LOG_INDEX BETWEEN ? AND ? "
             f"AND (FIELD_NAME IS NULL OR FIELD_NAME <> '{SUBTREE_FIELD}')"
         )
         # Each of these gives its log's signed size too, since a row that no commit covers is not stored.
@@ -135,8 +170,56 @@ class Statements:
                 lowest=f"SELECT MIN({index}) FROM {table} WHERE LOG_ID = ?",
                 highest=f"SELECT MAX({index}) FROM {table} WHERE LOG_ID = ?",
             )
-            for table, index in ((events, "LOG_INDEX"), (keys, "LOG_INDEX"), (commits, "FIRST_INDEX"))
+            for table, index in (
+                (events, "LOG_INDEX"),
+                (keys, "LOG_INDEX"),
+                (commits, "FIRST_INDEX"),
+                (dialect.schema.erased.name, "LAST_INDEX"),
+            )
         }
+
+    def _prepare_erased(self, dialect: Dialect) -> None:
+        events, erased = dialect.schema.events.name, dialect.schema.erased
+        summary = ", ".join(column.name for column in erased.columns[:-1])
+        whole = f"{summary}, {dialect.selected(erased.columns[-1])}"
+        within = "WHERE LOG_ID = ? AND LAST_INDEX >= ? AND LAST_INDEX < ? AND FIRST_INDEX < ? ORDER BY LAST_INDEX"
+        self.erased_in = f"SELECT {whole} FROM {erased.name} {within}"
+        self.erased_summaries_in = f"SELECT {summary} FROM {erased.name} {within}"
+        self.waiting = f"SELECT {summary} FROM {erased.name} WHERE WAITING_SINCE_EPOCH_NS > 0"
+        self.latest_erased = f"SELECT MAX(LATEST_EPOCH_NS) FROM {erased.name}"
+        of_stream = f"FROM {erased.name} WHERE STREAM_NAME = ? AND LAST_SEQUENCE >= ?"
+        self.next_erased_sequence = f"SELECT MIN(LAST_SEQUENCE) {of_stream}"
+        self.erased_by_sequence = f"SELECT {whole} {of_stream} AND LAST_SEQUENCE <= ? AND FIRST_SEQUENCE <= ?"
+        binds = ", ".join("?" * len(erased.columns))
+        self.insert_erased = f"INSERT INTO {erased.name} ({summary}, ERASED_JSON) VALUES ({binds})"
+        self.end_waiting = f"UPDATE {erased.name} SET WAITING_SINCE_EPOCH_NS = NULL WHERE LOG_ID = ? AND LAST_INDEX = ?"
+        in_log = f"FROM {events} WHERE LOG_ID = ? AND LOG_INDEX BETWEEN ? AND ?"
+        self.delete_events = f"DELETE {in_log} AND {TIME} BETWEEN ? AND ?"
+        self.first_in_partition = f"SELECT MIN(LOG_INDEX) {in_log} AND {TIME} >= ? AND {TIME} < ?"
+        self.partition_extent = extent_query(events, dialect.schema.logs.name, "?", "?")
+
+    def _condition(self, wanted: Wanted) -> tuple[str, list[object]]:
+        sql, binds = _may_be_wanted(wanted)
+        return sql.format(metadata=self._metadata), binds
+
+    def unwanted_blocks(self, wanted: Wanted) -> tuple[str, list[object]]:
+        """Binds: a span, then these."""
+        condition, binds = self._condition(wanted)
+        block = f"FLOOR(e.LOG_INDEX / {1 << SUBTREE_HEIGHT})"
+        return (
+            f"SELECT {block} FROM {self._events} e WHERE e.LOG_ID = ? AND e.LOG_INDEX >= ? AND e.LOG_INDEX < ? "
+            f"AND NOT {condition} GROUP BY {block} HAVING COUNT(*) = {1 << SUBTREE_HEIGHT}"
+        ), binds
+
+    def narrowed_lookup(self, lookup: str, wanted: Wanted) -> tuple[str, list[object]]:
+        """Add to one of the lookups. Binds: the last time of storing, these, and then the lookup's own."""
+        condition, binds = self._condition(wanted)
+        if lookup == self.find_by_key:
+            event = f"SELECT 1 FROM {self._events} e WHERE e.LOG_ID = k.LOG_ID AND e.LOG_INDEX = k.LOG_INDEX"
+            condition = f"k.STORED_AT_EPOCH_NS <= ? AND EXISTS ({event} AND {condition})"
+        else:
+            condition = f"e.STORED_AT_EPOCH_NS <= ? AND {condition}"
+        return lookup.replace(" WHERE ", f" WHERE {condition} AND ", 1), binds
 
     def find_by_column(self, field: str) -> str:
         return self._find.format(field.upper())

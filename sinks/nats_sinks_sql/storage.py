@@ -4,24 +4,28 @@ import heapq
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby
+from itertools import groupby, islice
 from operator import itemgetter
 from typing import Any, NamedTuple
 
+from nats_sinks.common import ranges
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.records.record import Ref, Tombstone
 from nats_sinks.store.chain import LOG_ID_PATTERN
-from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees
-from nats_sinks_sql.dialect import Dialect, Session
+from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees, Wanted
+from nats_sinks_sql import zones
+from nats_sinks_sql.dialect import Dialect, NoPartition, Session, Step
+from nats_sinks_sql.erased import Erased
 from nats_sinks_sql.rows import CommitRow, fit, line_of, subtrees_key
-from nats_sinks_sql.schema import LOOKUP_FIELDS, MOVED, REPLICA, SUBTREE_HEIGHT
+from nats_sinks_sql.schema import INTEGER, LOG_ID, LOOKUP_FIELDS, MOVED, REPLICA, SUBTREE_HEIGHT, Row, Table
 from nats_sinks_sql.statements import COMMITS_PAGE, PAGE, Statements
 
 _SEQUENCES_AT_ONCE = 50_000
+_ERASE_ROWS = 2000
 _FETCH_BYTES = 4 * 2**20
 
 
@@ -48,6 +52,8 @@ class SqlStorage(Storage):
         self.dialect, self.sql, self._writing = dialect, Statements(dialect), writing
         self._session: Session | None = None
         self._locations: tuple[str, ...] = ()
+        self._is_partitioned: bool | None = None
+        self.partitions, self.erased, self.zones = dialect.partitions, Erased(self), zones.Zones(self)
 
     @property
     def session(self) -> Session:
@@ -69,8 +75,17 @@ class SqlStorage(Storage):
 
     def close(self) -> None:
         session, self._session, self._locations = self._session, None, ()
+        self._is_partitioned = None
         if session:
             session.close()
+
+    @property
+    def is_partitioned(self) -> bool:
+        """The tables say so, whatever the config does. Ask only once they exist."""
+        if self._is_partitioned is None:
+            with self._faults():
+                self._is_partitioned = self.session.shape(self.dialect.schema.erased) is not None
+        return self._is_partitioned
 
     # Where it is
 
@@ -138,10 +153,14 @@ class SqlStorage(Storage):
                     lines = []
 
     def _record_lines(self, span: Span) -> list[tuple[int, bytes]]:
-        return [
+        lines = [
             (index, line_of(offset=offset, payload=payload, record=record))
             for index, offset, payload, record in self.select(self.sql.lines_in, *span)
         ]
+        # These last: a record's row goes only once its tombstone is there.
+        if erased := self.erased.lines(self.erased.rows(span), span):
+            return sorted((dict(lines) | erased).items())
+        return lines
 
     def lines(self, span: Span) -> list[bytes]:
         numbered = self._record_lines(span)
@@ -155,32 +174,68 @@ class SqlStorage(Storage):
         parts = [f"its entries 0-{first - 1}"] if first else []
         for start, stop in sorted({tuple(row) for sql in self.sql.outer_batches for row in self.select(sql, log)}):
             [(count,)] = self.select(self.sql.count_rows, log, start, stop)
-            if count < stop - start:
+            if count + ranges.count(self.erased.indexes(Span(log, start, stop))) < stop - start:
                 parts.append(f"rows among its entries {start}-{stop - 1}, and perhaps more. Put them back")
         return parts
 
-    def replace_with(self, log: str, tombstones: Sequence[Tombstone]) -> None:
-        """Erase rows, in one transaction."""
-        columns = {column.name: column for column in self.dialect.schema.events.columns}
-        place = columns["LOG_ID"], columns["LOG_INDEX"]
-        changed = columns["JETSTREAM_TIMESTAMP_EPOCH_NS"], columns["RECORD_JSON"]
-        self.session.modify(
-            (self.sql.erase_keys, place, [(log, each.log_index) for each in tombstones]),
-            (
-                self.sql.erase_event,
-                (*changed, *place),
-                [(each.jetstream_at_ns, encode(each), log, each.log_index) for each in tombstones],
-            ),
-        )
+    # Writing, for the Log and the Replica
+
+    def insert(self, times: Iterable[int], *loads: tuple[Table, Sequence[Row]]) -> None:
+        """Commit rows, among them events with these JetStream times."""
+        if self.is_partitioned and self.partitions.needs_fence(min(times := list(times), default=END)):
+            self.session.fence()
+        try:
+            self.session.insert(*loads)
+        except NoPartition:
+            self.partitions.make(self.session, times)
+            self.session.insert(*loads)
+
+    def erase(self, log: str, tombstones: Sequence[Tombstone], before_each: Callable[[], None]) -> None:
+        """Put tombstones, given in order, in place of records. `before_each` begins each transaction."""
+        at_once = zones.SIZE if self.is_partitioned else _ERASE_ROWS
+        for zone, in_zone in groupby(tombstones, lambda each: each.log_index // zones.SIZE):
+            while some := list(islice(in_zone, at_once)):
+                places = [(log, *each) for each in ranges.from_numbers(each.log_index for each in some)]
+                steps = self.erased.steps(log, some) if self.is_partitioned else [self._updating(log, some)]
+                steps.append((self.sql.erase_keys, (LOG_ID, INTEGER, INTEGER), places))
+                steps.append((self.sql.delete_tally, (LOG_ID, INTEGER), [(log, zones.span_of(log, zone).stop - 1)]))
+                before_each()
+                self.session.modify(*steps)
+            self.zones.save_if_full(log, zone)
+
+    def _updating(self, log: str, tombstones: Sequence[Tombstone]) -> Step:
+        rows = [(each.jetstream_at_ns, encode(each), log, each.log_index) for each in tombstones]
+        return self.sql.erase_event, (INTEGER, self.dialect.schema.events.columns[-1], LOG_ID, INTEGER), rows
 
     # What is derived from them
 
+    def _lookups(self, field: str, values: Sequence[str]) -> list[tuple[str, tuple[object, ...]]]:
+        lookups: list[tuple[str, tuple[object, ...]]] = []
+        for value in values:
+            lookups.append((self.sql.find_by_key, (fit(value), fit(field))))
+            if field in LOOKUP_FIELDS:
+                lookups.append((self.sql.find_by_column(field), (fit(value),)))
+        return lookups
+
     def candidates(self, field: str, values: Sequence[str], after: Ref | None) -> Iterator[Span]:
         start = self._position(after) if after else _START
-        searches = [self._pages(self.sql.find_by_key, (fit(value), fit(field)), start) for value in values]
-        if field in LOOKUP_FIELDS:
-            searches += [self._pages(self.sql.find_by_column(field), (fit(value),), start) for value in values]
+        return _spans([self._pages(sql, binds, start) for sql, binds in self._lookups(field, values)])
+
+    def wanted_candidates(self, field: str, values: Sequence[str], after: Ref | None, wanted: Wanted) -> Iterator[Span]:
+        if not (wanted.has_window and (stored := self.zones.stored_between(wanted))):
+            return self.candidates(field, values, after)
+        start = max(self._position(after) if after else _START, _START._replace(stored_at_ns=stored[0]))
+        searches = []
+        for lookup, binds in self._lookups(field, values):
+            sql, more = self.sql.narrowed_lookup(lookup, wanted)
+            searches.append(self._pages(sql, (stored[1], *more, *binds), start))
         return _spans(searches)
+
+    def narrowed(self, span: Span, wanted: Wanted) -> Iterable[Span]:
+        return self.zones.narrowed(span, wanted) if wanted.has_window or wanted.metadata_texts else [span]
+
+    def stored_before(self, log: str, time_ns: int) -> list[Span]:
+        return self.zones.stored_before(log, time_ns)
 
     def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
         if within is None:
@@ -189,6 +244,12 @@ class SqlStorage(Storage):
         return (Span(within.log, index, index + 1) for index in sorted(found))
 
     def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
+        yield from self._arrivals_in_events(stream, first, last)
+        for log, each in self.erased.with_sequences(stream, first, last):
+            if not each.replayed:
+                yield Arrival(log, each.log_index, each.stream_sequence, each.jetstream_at_ns)
+
+    def _arrivals_in_events(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
         while first <= last:
             [(start,)] = self.select(self.sql.next_sequence, fit(stream), first)
             if start is None:
@@ -224,12 +285,7 @@ class SqlStorage(Storage):
         return "\n".join(f"{self.dialect.with_binds(sql)};" for sql in [*by_column, self.sql.find_by_key])
 
     def counts(self) -> Counter[str]:
-        counts: Counter[str] = Counter()
-        for status, replayed, count in self.select(self.sql.counts):
-            counts[status] += count
-            if replayed:  # It is one message with the record that it supersedes.
-                counts["erased" if status == "erased" else "quarantined"] -= count
-        return counts
+        return self.zones.counts()
 
     def cross_check(self, span: Span) -> CrossCheck:
         from nats_sinks_sql.crosscheck import ColumnCheck
@@ -238,7 +294,8 @@ class SqlStorage(Storage):
 
     def strays(self) -> list[str]:
         found = []
-        for table, sql in self.sql.extents.items():
+        for table in (each.name for each in self.dialect.schema.tables(partitioned=self.is_partitioned)[:-1]):
+            sql = self.sql.extents[table]
             [(log,)] = self.select(sql.first_log)
             while log is not None:
                 [(lowest,)], [(highest,)] = self.select(sql.lowest, log), self.select(sql.highest, log)

@@ -23,5 +23,5 @@ class SqlStore(Store):
     def make_replica(self) -> SqlReplica:
         return SqlReplica(self.dialect)
 
-    def ddl(self, *, writer: str, auditor: str, retention: str) -> str:
-        return ddl.script(self.dialect, writer, auditor, retention)
+    def ddl(self, *, writer: str, auditor: str, retention: str, tablespace: str | None = None) -> str:
+        return ddl.script(self.dialect, writer, auditor, retention, tablespace)

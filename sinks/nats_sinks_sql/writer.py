@@ -15,8 +15,8 @@ from nats_sinks.store.identity import new_store_id
 from nats_sinks.store.log import Erasure, Log
 from nats_sinks.store.storage import END
 from nats_sinks.store.verdicts import Known, settle
-from nats_sinks_sql import lookups
-from nats_sinks_sql.ddl import FORMAT
+from nats_sinks_sql import lookups, zones
+from nats_sinks_sql.ddl import FORMAT, PARTITIONED_FORMAT
 from nats_sinks_sql.dialect import Conflict, RowRefused
 from nats_sinks_sql.rows import REFUSED, commit_row, record_rows, subtree_rows
 from nats_sinks_sql.schema import DAY_NS, FENCE, MAINTENANCE, RANGES, SUBTREE_HEIGHT, Row
@@ -24,7 +24,6 @@ from nats_sinks_sql.storage import SqlStorage, is_log_id
 
 _MAINTENANCE_WAIT_SECONDS = 60
 _HEAD_CHECK_SECONDS = 1.0
-_ERASE_ROWS = 2000
 _STORE_ROW = "store-"
 
 
@@ -37,12 +36,14 @@ class Writer:
         self._expect_repeats = False
         self._holds_at_lock: int | None = None
         self._head_checked_at = time.monotonic()
+        self._untallied: list[tuple[str, int]] | None = None
+        self._prepared_day = -1
         continuity = Continuity(storage, owner.state, consent)
         breaks = continuity.breaks()
         names = self._names()
         days = (int(name.removeprefix(RANGES)) for name in names if name.startswith(RANGES))
         self._ranges_until_ns = (max(days, default=-1) + 1) * DAY_NS
-        for name in {FORMAT, MAINTENANCE, FENCE} - names:
+        for name in {PARTITIONED_FORMAT if storage.is_partitioned else FORMAT, MAINTENANCE, FENCE} - names:
             self._register(name)
         # A log that was leased and never written to is free too.
         free = [] if breaks else sorted(set(filter(is_log_id, names)) - continuity.closed)
@@ -82,7 +83,22 @@ class Writer:
         self.chain.save()
         if time.monotonic() - self._head_checked_at > _HEAD_CHECK_SECONDS:
             self._require_own_head()
+            self._make_partitions_ahead()
+            self._tally_a_zone()
             self._head_checked_at = time.monotonic()
+
+    def _make_partitions_ahead(self) -> None:
+        now_ns = time.time_ns()
+        if self._storage.is_partitioned and self._prepared_day != now_ns // DAY_NS:
+            self._storage.partitions.make(self._session, [now_ns, now_ns + DAY_NS])
+            self._prepared_day = now_ns // DAY_NS
+
+    def _tally_a_zone(self) -> None:
+        """Catch up with zones that were filled without a tally, one at a time."""
+        if self._untallied is None:
+            self._untallied = list(self._storage.zones.unsaved())
+        if self._untallied:
+            self._storage.zones.save(*self._untallied.pop())
 
     def _require_own_head(self) -> None:
         if self._storage.head(self.chain.log) != self.chain.head:
@@ -94,8 +110,9 @@ class Writer:
         """Write first, since a clean batch then needs no lookup. If a unique key objects, look and sign again."""
         owner = self._owner
         self.add_notices(self.chain.indexing_change(owner.indexing_rules))
-        # No key stops the replay of a record that was erased since it was read, or a redelivery of a range tombstone.
-        escapes_keys = any(batch.replays) or min(batch.jetstream_times, default=END) < self._ranges_until_ns
+        # No key stops the replay of a record that was erased since it was read, or a redelivery whose row is gone.
+        erased_until_ns = max(self._ranges_until_ns, self._storage.erased.latest_ns() + 1)
+        escapes_keys = any(batch.replays) or min(batch.jetstream_times, default=END) < erased_until_ns
         known = lookups.known_of(self._storage, batch) if self._expect_repeats or escapes_keys else Known()
         while True:
             settled = settle(batch, known, self.chain.next_ref, owner.derive, owner.dead_letter_subject)
@@ -131,23 +148,28 @@ class Writer:
         lines: list[bytes] = []
         signed = self.chain.sign_batch(batch.lines, lines.extend)
         events, keys = record_rows(self.chain.log, self.chain.size, signed.stored_at_ns, batch.derived, lines)
-        self._commit(signed, events, keys, commit_row(self.chain.log, signed.commit, lines, None))
+        self._commit(
+            signed, events, keys, commit_row(self.chain.log, signed.commit, lines, None), batch.jetstream_times
+        )
 
     def add_notices(self, notices: Sequence[Notice]) -> list[Ref]:
         for notice in notices:
             lines, signed = self.chain.sign_notices([notice])
             if notice.kind == "hold":
                 self._session.fence()
-            self._commit(signed, [], [], commit_row(self.chain.log, signed.commit, lines, notice))
+            self._commit(signed, [], [], commit_row(self.chain.log, signed.commit, lines, notice), [])
             if notice.kind == "hold" and self._holds_at_lock is not None:
                 self._holds_at_lock += 1
         return [Ref(self.chain.log, notice.log_index) for notice in notices]
 
-    def _commit(self, signed: Signed, events: list[Row], keys: list[Row], commit: Row) -> None:
+    def _commit(self, signed: Signed, events: list[Row], keys: list[Row], commit: Row, times: list[int]) -> None:
         keys = [*keys, *subtree_rows(self.chain.log, self.chain.size, signed.roots)]
         schema = self._schema
-        self._session.insert((schema.events, events), (schema.keys, keys), (schema.commits, [commit]))
+        self._storage.insert(times, (schema.events, events), (schema.keys, keys), (schema.commits, [commit]))
         self.chain.advance(signed.commit)
+        if self._untallied is not None:
+            filled = range(signed.commit.first // zones.SIZE, signed.commit.size // zones.SIZE)
+            self._untallied += ((self.chain.log, zone) for zone in filled)
 
     # Upkeep
 
@@ -164,14 +186,12 @@ class Writer:
         return int(count)
 
     def erase(self, log: str, erasures: Sequence[Erasure]) -> None:
-        for start in range(0, len(erasures), _ERASE_ROWS):
-            tombstones = [each.tombstone for each in erasures[start : start + _ERASE_ROWS]]
-            self._session.fence()
-            if self._count_holds() != self._holds_at_lock:
-                raise StoreUnavailable(
-                    "The holds changed while records were being erased, so it stopped. Run it again."
-                )
-            self._storage.replace_with(log, tombstones)
+        self._storage.erase(log, [each.tombstone for each in erasures], self._fence_against_holds)
+
+    def _fence_against_holds(self) -> None:
+        self._session.fence()
+        if self._count_holds() != self._holds_at_lock:
+            raise StoreUnavailable("The holds changed while records were being erased, so it stopped. Run it again.")
 
     def add_absent_subtree_roots(self) -> None:
         """Make lookups quick in batches that were stored without them."""
@@ -182,4 +202,5 @@ class Writer:
                 lacks_roots = completes_one and not storage.subtrees(log, row.first_index)
                 if lacks_roots and (batch := read_batch(storage, log, row.first_index)):
                     _, roots = batch.before.grow(batch.hashed.leaves, SUBTREE_HEIGHT)
+                    roots = roots if all(roots) else []
                     self._session.insert((self._schema.keys, list(subtree_rows(log, row.first_index, roots))))

@@ -142,6 +142,7 @@ class Eraser:
         Call it before `erase`.
         """
         finished = self._finish_receipts(progress)
+        self._store.log.free_erased()
         self.remove_artifacts()
         return finished
 

@@ -42,6 +42,7 @@ class Result:
     faults: list[Fault]
     verified: list[Part] | None = None
     """The entries that were verified. None stands for all."""
+    partitions_dropped: int = 0
 
     @property
     def ok(self) -> bool:
@@ -54,9 +55,17 @@ def apply(
     """Erase what has expired, or what the request means. The holds are respected either way."""
     store.require_logs()
     Continuity(store.storage, store.state)  # It refuses a copy. Damage is left for `verify` to name.
+    store.log.free_erased()
     # Only reading a record shows whether it has a request's value in another spelling, or cannot be read.
     if request is None and memory.is_large(store):
-        return _apply_to_due(store, progress, accept_damage)
+        result = _apply_to_due(store, progress, accept_damage)
+    else:
+        result = _apply_to_all(store, request, progress, accept_damage)
+    result.partitions_dropped = store.log.partitions_dropped
+    return result
+
+
+def _apply_to_all(store: Store, request: Request | None, progress: Progress, accept_damage: bool) -> Result:
     before = verify(store, (), progress, store.artifacts)
     eraser = _eraser_after(store, before, accept_damage)
     _settle(store, eraser, progress)
@@ -180,6 +189,7 @@ def _erase(
             left = _Round(store, eraser, request, spans).run(progress, erasing=False)
         if not left.tally.fates[Fate.ERASE]:
             break
+    store.log.free_erased()
     eraser.remove_artifacts()
     return left
 
