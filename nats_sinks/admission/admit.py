@@ -61,7 +61,7 @@ class Admission:
     def __init__(self, config: Config, digest_key: bytes | None = None) -> None:
         """Records that will be stored need the store's `digest_key` if any is encrypted."""
         self._config = config
-        self._normalizer = Normalizer(config)
+        self.normalizer = Normalizer(config)
         self.profiles = Profiles(config.mission_metadata)
         self._lineage = LineageRules(config.mission_metadata, self.profiles)
         self._check_required_profiles()
@@ -94,7 +94,14 @@ class Admission:
 
     def admit_all(self, deliveries: Sequence[Delivery]) -> list[Record]:
         """Return each message's record. All their bodies are parsed at once, so keep the group small."""
-        return _with_bodies(list(map(self._judge, self._normalizer.envelopes(deliveries))), deliveries)
+        return _with_bodies(list(map(self._judge, self.normalizer.envelopes(deliveries))), deliveries)
+
+    def admit_read(self, envelopes: Sequence[NatsEnvelope]) -> list[Record]:
+        """Do as `admit_all`, for messages whose headers were read already."""
+        return _with_bodies(list(map(self._judge, envelopes)), [envelope.delivery for envelope in envelopes])
+
+    def excludes(self, envelope: NatsEnvelope) -> bool:
+        return bool(self._plans is not None and policy.exclusion(self._plans[envelope.subject].rules, envelope))
 
     def _judge(self, envelope: NatsEnvelope) -> Record:
         delivery = envelope.delivery
@@ -125,7 +132,7 @@ class Admission:
 
     def whole(self, delivery: Delivery) -> Record:
         """Return all of an excluded message, for the DLQ alone, encrypted as it would have been in the store."""
-        envelope = self._normalizer.envelope(delivery)
+        envelope = self.normalizer.envelope(delivery)
         encryptor = self.keyring.encryptor_for(envelope.subject)
         return _with_bodies([self._record(envelope, sha256(delivery.body).hexdigest(), encryptor)], [delivery])[0]
 

@@ -13,17 +13,24 @@ EXCLUDED = "policy_excluded"
 """The reason on a record that holds nothing of its message."""
 
 
+def markings_of(envelope: NatsEnvelope) -> tuple[str | None, str | None, str | None]:
+    """Return the classification, the tenant and the region. Each is None if it is missing or ambiguous."""
+    metadata = {} if "mission_metadata" in envelope.ambiguous else envelope.mission_metadata or {}
+    classification = None if "classification" in envelope.ambiguous else envelope.classification
+    return classification, as_id(metadata.get("tenant")), as_id(metadata.get("region"))
+
+
 def exclusion(rules: Sequence[PolicyRule], envelope: NatsEnvelope) -> Rejection | None:
     """A marking that is missing or ambiguous could be anything, so it is excluded too."""
-    metadata = {} if "mission_metadata" in envelope.ambiguous else envelope.mission_metadata or {}
-    classification = "" if "classification" in envelope.ambiguous else envelope.classification or ""
+    classification, tenant, region = markings_of(envelope)
     for rule in rules:
         allowed = rule.allowed_classifications
         if allowed and not (classification and classification.casefold() in map(str.casefold, allowed)):
             return _excluded(rule, "classification", "allowed_classifications")
-        for field, allowed in ("tenant", rule.allowed_tenants), ("region", rule.allowed_regions):
-            if allowed and as_id(metadata.get(field)) not in allowed:
-                return _excluded(rule, f"metadata.{field}", f"allowed_{field}s")
+        if rule.allowed_tenants and tenant not in rule.allowed_tenants:
+            return _excluded(rule, "metadata.tenant", "allowed_tenants")
+        if rule.allowed_regions and region not in rule.allowed_regions:
+            return _excluded(rule, "metadata.region", "allowed_regions")
     return None
 
 

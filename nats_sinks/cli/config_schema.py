@@ -1,6 +1,7 @@
 from contextlib import suppress
 from functools import reduce
 from operator import or_
+from types import GenericAlias
 from typing import Any, Literal
 
 import click
@@ -30,5 +31,6 @@ def command() -> None:
             only: Any = Literal[name]
             sinks.append(create_model(f"{name.title()}Sink", __base__=options, type=(only, ...)))
     fields: dict[str, Any] = {"sink": (reduce(or_, sinks), ...), "link": (str, Field(default="", alias="$schema"))}
+    fields["stores"] = GenericAlias(dict, (str, reduce(or_, sinks))), {}
     schema = create_model("NatsCustodyConfig", __base__=Config, **fields).model_json_schema()
     print_json({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema})

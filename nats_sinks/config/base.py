@@ -209,7 +209,8 @@ class Section(BaseModel):
 
     def _sections(self) -> Iterator["Section"]:
         for _, value in self:
-            yield from (item for item in (value if isinstance(value, list) else [value]) if isinstance(item, Section))
+            items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
+            yield from (item for item in items if isinstance(item, Section))
 
 
 class Switchable(Section):

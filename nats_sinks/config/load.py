@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nats_sinks.config.base import read_text
-from nats_sinks.config.model import Config
+from nats_sinks.config.model import Config, SinkOptions
 from nats_sinks.config.parsing import parse_json, parse_toml, validate
 from nats_sinks.config.sinks import sink_class
 from nats_sinks.errors import ConfigError
@@ -39,14 +39,29 @@ def config_from(data: dict[str, Any], directory: Path | None = None) -> Config:
     """Check a config given as a dict. Relative paths start at `directory`."""
     context = {"directory": directory or Path.cwd()}
     data = {key: value for key, value in data.items() if key != "$schema"}
+    if isinstance(stores := data.get("stores"), dict):
+        data["stores"] = {
+            name: sink_options(each, context, "stores", name) if isinstance(each, dict) else each
+            for name, each in stores.items()
+        }
     if isinstance(sink := data.get("sink"), dict):
-        if not isinstance(sink.get("type"), str):
-            raise ConfigError('sink.type: is required. Add it, for example "type": "file".')
-        sink = {**sink, "type": sink["type"].strip().lower()}
-        data["sink"] = validate(sink_class(sink["type"]).Options, sink, context, "sink")
+        data["sink"] = sink_options(sink, context, "sink")
         if isinstance(delivery := data.get("delivery", {}), dict):
             data["delivery"] = data["sink"].delivery_defaults | delivery
     return validate(Config, data, context)
+
+
+def sink_options(section: dict[str, Any], context: dict[str, Any], *at: str) -> SinkOptions:
+    """Check a section against the model of the sink that its `type` names."""
+    if not isinstance(section.get("type"), str):
+        raise ConfigError(f'{".".join(at)}.type: is required. Add it, for example "type": "file".')
+    section = {**section, "type": section["type"].strip().lower()}
+    try:
+        model = sink_class(section["type"]).Options
+    except ConfigError as error:
+        raise ConfigError(str(error).replace("sink.type", f"{'.'.join(at)}.type", 1)) from None
+    options: SinkOptions = validate(model, section, context, *at)
+    return options
 
 
 def _parse(path: Path) -> dict[str, Any]:

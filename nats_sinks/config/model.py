@@ -2,16 +2,18 @@
 
 import os
 import re
+from itertools import product
 from pathlib import Path
 from typing import Annotated, ClassVar, Literal, Self
 
-from pydantic import AfterValidator, BeforeValidator, Field, SerializeAsAny, model_validator
+from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, SerializeAsAny, model_validator
 
 from nats_sinks.common import subjects
 from nats_sinks.config.base import AnyCase, ConfigPath, PathToField, Section, Subject, Switchable
 from nats_sinks.config.metadata import MessageMetadataConfig, MissionMetadataConfig
 from nats_sinks.config.protection import ArtifactsConfig, AuthenticityConfig, EncryptionConfig, PolicyConfig
 from nats_sinks.config.retention import RetentionConfig
+from nats_sinks.config.routing import DEFAULT_STORE, OwnName, Route, SourceConfig
 from nats_sinks.config.transport import ConsumerConfig, DeadLetterConfig, DeliveryConfig, NatsConfig
 from nats_sinks.ledger.note import Verifier
 
@@ -92,6 +94,12 @@ class SinkOptions(Section):
 class Config(Section):
     nats: NatsConfig
     sink: SerializeAsAny[SinkOptions]
+    sources: list[SourceConfig] = Field(default_factory=list, max_length=64)
+    """More streams and consumers on the same server, besides that of `nats`."""
+    stores: dict[OwnName, SerializeAsAny[SinkOptions]] = Field(default_factory=dict, max_length=32)
+    """More stores, by name. Each takes the keys of `sink`."""
+    routes: list[Route] = Field(default_factory=list, max_length=1000)
+    """The first that matches decides a message's store. What none takes goes to `sink`."""
     consumer_management: ConsumerConfig = Field(default_factory=ConsumerConfig)
     delivery: DeliveryConfig = Field(default_factory=DeliveryConfig)
     dead_letter: DeadLetterConfig = Field(default_factory=DeadLetterConfig)
@@ -106,6 +114,51 @@ class Config(Section):
     metrics: MetricsConfig = Field(default_factory=MetricsConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
 
+    _whole: "Config | None" = PrivateAttr(default=None)
+    _store_name: str = PrivateAttr(default=DEFAULT_STORE)
+
+    @property
+    def whole(self) -> "Config":
+        """The config as it was written, if this one was narrowed to a store."""
+        return self._whole or self
+
+    @property
+    def store_name(self) -> str:
+        return self._store_name
+
+    @property
+    def store_names(self) -> list[str]:
+        return [DEFAULT_STORE, *self.stores]
+
+    def for_store(self, name: str) -> "Config":
+        """Return the config as it would be with that store alone. Only `sink` has the DLQ."""
+        if not self.stores and name == DEFAULT_STORE:
+            return self
+        changes: dict[str, object] = {"stores": {}, "routes": []}
+        if name != DEFAULT_STORE:
+            changes |= {"sink": self.stores[name], "dead_letter": DeadLetterConfig()}
+            if self.artifacts:
+                directory = self.artifacts.directory / "stores" / name
+                changes["artifacts"] = self.artifacts.model_copy(update={"directory": directory})
+        narrowed = self.model_copy(update=changes)
+        narrowed._whole, narrowed._store_name = self.whole, name
+        return narrowed
+
+    @property
+    def source_name(self) -> str:
+        return f"{self.nats.stream}/{self.nats.consumer}"
+
+    def by_source(self) -> list["Config"]:
+        """Return the config as it would be with each source alone."""
+        configs = [self.model_copy(update={"sources": []}) if self.sources else self]
+        for source in self.sources:
+            own = source.model_dump(include={"stream", "consumer", "subject", "max_messages_per_second"})
+            given = source.model_dump(include=source.model_fields_set - own.keys() | {"filter_subjects"})
+            consumer = self.consumer_management.model_copy(update=given)
+            nats = self.nats.model_copy(update=own)
+            configs.append(self.model_copy(update={"sources": [], "nats": nats, "consumer_management": consumer}))
+        return configs
+
     @property
     def filters(self) -> list[str]:
         """Empty means the whole stream."""
@@ -119,8 +172,26 @@ class Config(Section):
             "ledger.checkpoint_subject": self.ledger.checkpoint_subject,
         }
         for key, subject in ours.items():
-            if subject and any(subjects.matches(pattern, subject) for pattern in self.filters):
+            filters = (pattern for source in self.by_source() for pattern in source.filters)
+            if subject and any(subjects.matches(pattern, subject) for pattern in filters):
                 raise ValueError(f"{key} is inside the consumer's own filter, and would loop. Choose one outside it")
+        return self
+
+    @model_validator(mode="after")
+    def _names_are_known(self) -> Self:
+        for number, route in enumerate(self.routes):
+            if route.store not in self.store_names:
+                raise ValueError(f"routes[{number}].store: names no store. Use one of: {', '.join(self.store_names)}")
+        sources = self.by_source()
+        for number, source in enumerate(sources[1:]):
+            for other in sources[: number + 1]:
+                if other.source_name == source.source_name:
+                    raise ValueError(f"sources[{number}]: {source.source_name} is read already. Name another consumer")
+                pairs = product(source.filters or [">"], other.filters or [">"])
+                if other.nats.stream == source.nats.stream and any(subjects.overlap(*pair) for pair in pairs):
+                    raise ValueError(
+                        f"sources[{number}]: takes some subjects of {other.source_name} too. Give each its own"
+                    )
         return self
 
     @model_validator(mode="after")

@@ -46,7 +46,9 @@ def validate(model: type[S], data: dict[str, Any], context: dict[str, Any], *at:
 
 def _problems(error: ValidationError, at: tuple[str, ...]) -> Iterator[str]:
     for problem in error.errors(include_input=False):
-        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in at + problem["loc"])
+        path = "".join(
+            f"[{part}]" if isinstance(part, int) else f".{part}" for part in at + problem["loc"] if part != "[key]"
+        )
         cause = problem.get("ctx", {}).get("error")
         if isinstance(cause, UnknownKeys):
             yield from (f"{path}.{key}: unknown key. {advice}"[1:] for key, advice in cause.advice.items())

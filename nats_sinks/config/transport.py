@@ -38,6 +38,7 @@ def _url(text: str) -> str:
 
 
 Name = Annotated[str, AfterValidator(_name)]
+Rate = Annotated[float, Field(gt=0, strict=True)]
 Url = Annotated[str, AfterValidator(_url), PlainSerializer(redact_url)]
 
 
@@ -53,6 +54,8 @@ class NatsConfig(Section):
     """The durable consumer's name."""
     subject: SubjectPattern | None = None
     """The consumer's filter. Without it, the whole stream."""
+    max_messages_per_second: Rate | None = None
+    """Pull no faster than this. Nothing is dropped."""
     domain: Name | None = None
     """The JetStream domain."""
     user: str | None = None

@@ -1,10 +1,15 @@
 """Makes the sink or store that a config names."""
 
+from itertools import combinations
+from pathlib import Path
+
 from nats_sinks.config.model import Config
+from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.config.sinks import sink_class
 from nats_sinks.errors import ConfigError
 from nats_sinks.store.contract import Sink
 from nats_sinks.store.store import Store
+from nats_sinks.store.union import UnionStore
 
 
 def make_sink(config: Config) -> Sink:
@@ -13,9 +18,26 @@ def make_sink(config: Config) -> Sink:
 
 
 def open_store(config: Config, *, copy: bool = False) -> Store:
-    """Return the configured store, ready for reading in a `with` block. A `copy` may be behind the original."""
-    sink = make_sink(config)
-    if not isinstance(sink, Store):
-        raise ConfigError(f"sink.type: the `{config.sink.type}` sink cannot be read back, which this needs.")
-    sink.is_copy = copy
-    return sink
+    """Return the configured store, ready for reading in a `with` block. A `copy` may be behind the original.
+
+    Several stores are read as one.
+    """
+    if config.stores:
+        store: Sink = UnionStore(config, open_stores(config))
+    elif not isinstance(store := make_sink(config), Store):
+        key = "sink" if config.store_name == DEFAULT_STORE else f"stores.{config.store_name}"
+        raise ConfigError(f"{key}.type: the `{config.sink.type}` sink cannot be read back, which this needs.")
+    assert isinstance(store, Store)
+    store.is_copy = copy
+    return store
+
+
+def open_stores(config: Config) -> list[Store]:
+    """Return each store of the config, `sink` first."""
+    stores = [open_store(config.for_store(name)) for name in config.store_names]
+    for one, other in combinations(stores, 2):
+        place, other_place = Path(one.describe()), Path(other.describe())
+        if place.is_relative_to(other_place) or other_place.is_relative_to(place):
+            names = f"{one.config.store_name} and {other.config.store_name}"
+            raise ConfigError(f"stores: {names} are in the same place. Give each a directory or table of its own.")
+    return stores

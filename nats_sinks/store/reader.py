@@ -211,7 +211,7 @@ class Reader:
         if span.log not in self.heads:
             return
         log, start, stop = span.log, span.start, min(span.stop, self.heads[span.log].size)
-        if stop - start > _MAX_SUBTREES << self.storage.subtree_height:
+        if stop - start > _MAX_SUBTREES << self.storage.part_with(log).subtree_height:
             yield from self.scan(log, start, stop)
             return
         while start < stop:
@@ -227,7 +227,7 @@ class Reader:
 
     def _subtree(self, log: str, index: int) -> Run | None:
         """Read and check the subtree of one entry. None if that fails, which proves nothing: its root is a hint."""
-        height, head = self.storage.subtree_height, self.heads[log]
+        height, head = self.storage.part_with(log).subtree_height, self.heads[log]
         number = index >> height
         span = Span(log, number << height, (number + 1) << height)
         if span.stop > head.size:
@@ -253,7 +253,7 @@ class Reader:
         commit = self.storage.commit_before(log, kept.stop) if kept else None
         if not (kept and commit and self._is_signed(log, commit)):
             return {}
-        height = self.storage.subtree_height
+        height = self.storage.part_with(log).subtree_height
         before, _ = tree_before(self.storage, log, kept.start).split(height)
         after, _ = commit.tree().split(height)
         return dict(enumerate(kept.roots, before.size)) if before.extended(kept.roots) == after else {}

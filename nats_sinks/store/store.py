@@ -53,6 +53,11 @@ class Store(Sink):
     def make_replica(self) -> Replica:
         raise ConfigError(f"sink.type: the `{self.config.sink.type}` store cannot be a replica.")
 
+    @property
+    def members(self) -> Sequence["Store"]:
+        """The stores that it joins, or itself."""
+        return [self]
+
     @cached_property
     def log(self) -> Log:
         return self.make_log()
