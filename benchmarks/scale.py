@@ -1,7 +1,7 @@
 """Whether everyday commands take longer on a compressed store of ten times the records, or of the segments."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -21,7 +21,12 @@ FACTOR = 10
 
 _SIZE = 780
 _STEP = 1_000_000  # Compression catches up after each, which bounds the disk that a fill needs.
-_RECORDS_A_SEGMENT = 20
+_SEGMENT_RECORDS = 100
+_COMPRESSED = {"sink": {"compression": "zstd"}}
+_SMALL_SEGMENTS: dict[str, Mapping[str, object]] = {
+    "sink": {"compression": "zstd", "segment_bytes": 1},
+    "delivery": {"batch_size": _SEGMENT_RECORDS},
+}
 _YEAR = {"subject": ">", "keep": "1y"}
 # The short rule takes no record, but makes every one old enough to be looked at.
 _MIXED = [_YEAR, {"subject": "unused.>", "keep": "1s"}]
@@ -33,31 +38,25 @@ def run(records: int, segments: int, rounds: int, directory: Path) -> Iterator[t
         jobs = [_filled(directory / f"records-{count}", count) for count in (records, FACTOR * records)]
         yield f"{records:,} records against {FACTOR * records:,}", _compare(jobs, rounds)
     if segments:
-        jobs = [
-            _filled(directory / f"segments-{segments}-{batch}", FACTOR * segments * _RECORDS_A_SEGMENT, batch)
-            for batch in (FACTOR * _RECORDS_A_SEGMENT, _RECORDS_A_SEGMENT)
-        ]
-        yield f"The same records in {segments:,} segments against {FACTOR * segments:,}", _compare(jobs, rounds)
+        counts = segments, FACTOR * segments
+        jobs = [_filled(directory / f"segments-{count}", count * _SEGMENT_RECORDS, _SMALL_SEGMENTS) for count in counts]
+        yield f"{segments:,} segments against {FACTOR * segments:,}", _compare(jobs, rounds)
 
 
-def _with(job: Job, **sections: dict[str, object]) -> Job:
+def _with(job: Job, **sections: Mapping[str, object]) -> Job:
     return replace(job, shape=replace(job.shape, config={**job.shape.config, **sections}))
 
 
-def _filled(directory: Path, total: int, records_a_segment: int | None = None) -> Job:
+def _filled(directory: Path, total: int, fill_with: Mapping[str, Mapping[str, object]] = _COMPRESSED) -> Job:
     directory.mkdir(parents=True, exist_ok=True)
-    job = filling = _with(Job(1, directory, SHAPES["default"], _SIZE, drain=True), sink={"compression": "zstd"})
-    if records_a_segment:
-        filling = _with(
-            job, sink={"compression": "zstd", "segment_bytes": 1}, delivery={"batch_size": records_a_segment}
-        )
+    job = _with(Job(1, directory, SHAPES["default"], _SIZE, drain=True), **_COMPRESSED)
     with open_store(load_config(our_config(job))) as store:
         stored = store.storage.counts().get("stored", 0)
     if stored > total:
         raise BenchmarkError(f"{directory} has {stored:,} records, not {total:,}. Delete it.")
     for earlier in range(stored, total, _STEP):
         click.echo(f"Filling {directory.name}: {earlier:,} of {total:,} records", err=True)
-        fill(replace(filling, earlier=earlier), min(total, earlier + _STEP))
+        fill(replace(_with(job, **fill_with), earlier=earlier), min(total, earlier + _STEP))
         commands.run("archive", commands.ours(job, "archive"), directory)
     return replace(job, earlier=total)
 

@@ -23,3 +23,13 @@ def test_a_tiny_run_prints_its_table_and_leaves_nothing(tmp_path, command, shown
     assert result.exit_code == 0, result.output
     assert all(text in result.stdout for text in shown), result.stdout
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.long
+def test_the_scale_benchmark_keeps_its_stores_and_uses_them_again(tmp_path):
+    arguments = ["scale", "--records=0", "--segments=2", "--rounds=1", f"--keep={tmp_path}"]
+    first, second = (CliRunner().invoke(main, arguments) for _ in range(2))
+    assert (first.exit_code, second.exit_code) == (0, 0), first.output + second.output
+    assert ("Filling" in first.stderr, "Filling" in second.stderr) == (True, False)
+    assert "| verify --incremental" in second.stdout
+    assert len(list(tmp_path.glob("segments-20/output/*.zst"))) >= 20

@@ -1,5 +1,6 @@
 """A large store's run reads only what may have expired. Here a zone has 10 entries."""
 
+import shutil
 import time
 
 import pytest
@@ -97,12 +98,16 @@ def test_damage_that_is_due_or_known_stops_a_run(offline):
     assert apply(offline)["erased"] == 10
 
 
-def test_an_interrupted_erasure_is_finished_though_nothing_is_due(offline, monkeypatch):
+@pytest.mark.parametrize("since", ["left alone", "verified", "forgotten"])
+def test_an_interrupted_erasure_is_finished_though_nothing_is_due(offline, monkeypatch, since):
     offline.write(doomed(4), *[tracked(10)] * 3)
     expire(offline)
     interrupt_an_erasure(offline, monkeypatch)
     offline.fill(10, 10)
-    assert [ask(offline, "verify", "--incremental")["erasing"] for _ in range(2)] == [4, 4]
+    if since == "verified":
+        assert [ask(offline, "verify", "--incremental")["erasing"] for _ in range(2)] == [4, 4]
+    elif since == "forgotten":
+        shutil.rmtree(offline.state / "verified")
     offline.configure(retention=None)
     assert (apply(offline)["erased"], ask(offline, "verify", "--incremental")["erasing"]) == (4, 0)
 
@@ -121,3 +126,29 @@ def test_after_a_restore_nothing_that_was_remembered_counts(any_site):
     write(site.config, doomed(12), start=100)
     assert apply(site)["erased"] == 12
     assert all(len(ask(site, "verify", "--incremental")["discontinuities"]) == 1 for _ in range(5))
+
+
+def test_records_that_a_restore_brings_back_are_erased_again(offline, tmp_path):
+    offline.write(doomed(12), *[tracked(10)] * 2)
+    shutil.copytree(offline.store, tmp_path / "backup")
+    expire(offline)
+    assert apply(offline)["erased"] == 12
+    shutil.rmtree(offline.store)
+    shutil.copytree(tmp_path / "backup", offline.store)
+    run(offline, "recover", "--accept")
+    run(offline, "hold review", "--authority", "Records", "--reason", "Compared")
+    assert apply(offline)["erased"] == 12
+
+
+def test_a_lost_key_and_runs_of_erased_records_leave_later_runs_sound(offline):
+    offline.write(*(doomed(100, start) for start in range(0, 1100, 100)), tracked(10))
+    ask(offline, "verify")
+    expire(offline)
+    assert apply(offline)["erased"] == 1100
+    assert all(ask(offline, "verify", "--incremental", "--period", "2s")["ok"] for _ in range(4))
+    for path in [*offline.state.glob("signing.*"), *offline.state.glob("trusted/*")]:
+        path.unlink()
+    run(offline, "recover", "--accept")
+    offline.write(doomed(12), tracked(10))
+    assert [apply(offline)["erased"] for _ in range(2)] == [12, 0]
+    assert "its key is unknown" in run(offline, "verify", "--incremental").stdout

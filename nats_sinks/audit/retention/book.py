@@ -15,6 +15,7 @@ from nats_sinks.errors import CustodyError, IntegrityError
 from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store import receipts
 from nats_sinks.store.reader import Reader
+from nats_sinks.store.storage import Span
 from nats_sinks.store.store import Store
 
 END = "erasure_end"
@@ -74,6 +75,11 @@ class Book:
         """Read the holds that the index names. That is quick, and enough for all but erasing."""
         self._take_all(reader.notices(*_HOLD_KINDS))
 
+    def look_up_receipts(self, reader: Reader) -> None:
+        """Read those that the index names, beyond what was read."""
+        for log, size in reader.sizes.items():
+            self._take_all(reader.notices(receipts.KIND, END, within=Span(log, self.read_to.get(log, 0), size)))
+
     def look_up_letters(self, reader: Reader) -> None:
         self._take_all(reader.last_notices("letters_sent"))
 
@@ -128,6 +134,10 @@ class Book:
             self._unended.pop(name, None)
 
     # Asking
+
+    @property
+    def has_unended_receipts(self) -> bool:
+        return bool(self._unended)
 
     def essentials(self) -> dict[Ref, Notice]:
         """Return the notices from which a new book decides as this one does. They do not grow with the erasures."""

@@ -211,12 +211,5 @@ def _read_again(reader: Reader, message: Message) -> Iterator[Record]:
 
 def was_interrupted(reader: Reader) -> bool:
     """Say quickly whether the last erasure was left unfinished."""
-    return is_unended(last_erasure(reader))
-
-
-def last_erasure(reader: Reader) -> Notice | None:
-    return reader.last_notice(receipts.KIND, END)
-
-
-def is_unended(last: Notice | None) -> bool:
+    last = reader.last_notice(receipts.KIND, END)
     return last is not None and last.kind == receipts.KIND and "seen" in last.data

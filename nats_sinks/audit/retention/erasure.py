@@ -7,7 +7,7 @@ from typing import Any, Self
 from nats_sinks.audit import memory
 from nats_sinks.audit.incremental import Part, Verified
 from nats_sinks.audit.retention.book import Book, require_reviewed
-from nats_sinks.audit.retention.eraser import Doomed, Eraser, Message, is_unended, last_erasure
+from nats_sinks.audit.retention.eraser import Doomed, Eraser, Message, was_interrupted
 from nats_sinks.audit.retention.holds import Hold
 from nats_sinks.audit.retention.plan import Fate, Judge, Judged, Request, Tally
 from nats_sinks.audit.retention.zones import Zone, Zones
@@ -15,6 +15,7 @@ from nats_sinks.audit.search import Progress, no_progress
 from nats_sinks.audit.selection import without_values
 from nats_sinks.audit.verify import Fault, Verification, verify
 from nats_sinks.errors import IntegrityError
+from nats_sinks.store import receipts
 from nats_sinks.store.artifact_files import Removal
 from nats_sinks.store.continuity import Continuity
 from nats_sinks.store.reader import OnDamage, Reader
@@ -79,16 +80,16 @@ def _apply_to_due(store: Store, progress: Progress, accept_damage: bool) -> Resu
     """Read only what may have expired. Before anything is erased, that and all that is new are verified."""
     verified = Verified(store)
     with store.deciding_reader(OnDamage.SKIP, store.closed_logs() if accept_damage else ()) as reader:
-        zones, last = Zones(store, reader), last_erasure(reader)
-        is_idle = _has_none_expired(store, reader, zones, progress)
-        is_idle = is_idle and not (zones.held or is_unended(last) or verified.has_faults or reader.problems)
+        zones, has_erased = Zones(store, reader), any(reader.notices(receipts.KIND))
+        is_idle = _has_none_expired(store, reader, zones, progress) and not (zones.held or verified.has_faults)
+        is_idle = is_idle and not (has_erased and _is_erasing(reader, verified)) and not reader.problems
         reader.problems.clear()  # `verify` names them better.
     zones.save()
     if is_idle:
         eraser = Eraser(store, reader.excused)
         require_reviewed(store)
         eraser.remove_artifacts()
-        return Result(0, Tally(), eraser.artifacts, [], _traces(store) if last else [], [], verified=[])
+        return Result(0, Tally(), eraser.artifacts, [], _traces(store) if has_erased else [], [], verified=[])
     before = verified.check_also(due := zones.to_read(), progress)
     eraser, checked = _eraser_after(store, before.result, accept_damage), before.extent.checked
     eraser.book.start_from(verified.sound_sizes(), verified.notices())
@@ -102,7 +103,7 @@ def _apply_to_due(store: Store, progress: Progress, accept_damage: bool) -> Resu
     left.tally.fates[Fate.HELD] += zones.held
     zones.note(left.zones, left.holds)
     zones.save()
-    traces = _traces(store) if eraser.erased or last else []
+    traces = _traces(store) if eraser.erased or has_erased else []
     after = verified.check_also(due, progress) if eraser.erased else before
     copies, checked = _copies_outside(store, eraser), checked + after.extent.checked
     return Result(eraser.erased, left.tally, eraser.artifacts, copies, traces, after.result.faults, checked)
@@ -122,6 +123,16 @@ def _has_none_expired(store: Store, reader: Reader, zones: Zones, progress: Prog
         if span.log not in reader.excused:
             zones.note([(span.log, zone)])
     return True
+
+
+def _is_erasing(reader: Reader, verified: Verified) -> bool:
+    """Say whether an erasure is unfinished, without going through the receipts that were verified."""
+    if not (sizes := verified.sound_sizes()):
+        return was_interrupted(reader)
+    book = Book(None)
+    book.start_from(sizes, verified.notices())
+    book.look_up_receipts(reader)
+    return book.has_unended_receipts
 
 
 def _eraser_after(store: Store, before: Verification, accept_damage: bool) -> Eraser:

@@ -68,7 +68,7 @@ def _bridged(entries: Iterable[Range]) -> list[Range]:
 
 class Zones:
     def __init__(self, store: Store, reader: Reader) -> None:
-        self._config, self._heads, self._now_ns = store.config, reader.heads, time.time_ns()
+        self._config, self._storage, self._now_ns = store.config, store.storage, time.time_ns()
         rules = store.config.retention.rules
         self._file = MemoryFile(store, "retention", _Memory)
         self._rules = _digest(sorted(rule.model_dump_json() for rule in rules))
@@ -121,11 +121,11 @@ class Zones:
             self._zones[log].append(zone)
 
     def save(self) -> None:
-        logs = {
-            log: _Log(self._heads[log].checkpoint, self._joined(zones)) for log, zones in self._zones.items() if zones
-        }
+        # The heads as they are now: a restore that takes back this run's receipts must void what it saw.
+        heads = {log: head for log in self._storage.logs() if (head := self._storage.head(log))}
+        logs = {log: _Log(head.checkpoint, self._joined(self._zones.get(log, []))) for log, head in heads.items()}
         try:
-            if logs or self._saved:
+            if self._saved or any(self._zones.values()):
                 self._file.write(_Memory(self._rules, logs))
         except StoreUnavailable as error:
             logger.warning("The next run will read the same records again. %s", error)
