@@ -8,6 +8,7 @@ import click
 from pydantic import Field, create_model
 
 from nats_sinks.cli.output import print_json
+from nats_sinks.config.followers import OWN_TYPES, follower_model
 from nats_sinks.config.model import Config
 from nats_sinks.config.sinks import sink_class, sink_names
 from nats_sinks.errors import ConfigError
@@ -32,5 +33,11 @@ def command() -> None:
             sinks.append(create_model(f"{name.title()}Sink", __base__=options, type=(only, ...)))
     fields: dict[str, Any] = {"sink": (reduce(or_, sinks), ...), "link": (str, Field(default="", alias="$schema"))}
     fields["stores"] = GenericAlias(dict, (str, reduce(or_, sinks))), {}
+    followers: list[Any] = []
+    for name in (*OWN_TYPES, *sink_names()):
+        with suppress(ConfigError):
+            only = Literal[name]
+            followers.append(create_model(f"{name.title()}Follower", __base__=follower_model(name), type=(only, ...)))
+    fields["followers"] = GenericAlias(dict, (str, reduce(or_, followers))), {}
     schema = create_model("NatsCustodyConfig", __base__=Config, **fields).model_json_schema()
     print_json({"$schema": "https://json-schema.org/draft/2020-12/schema", **schema})

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from nats_sinks.config.base import read_text
+from nats_sinks.config.followers import OWN_TYPES, FollowerConfig, follower_model
 from nats_sinks.config.model import Config, SinkOptions
 from nats_sinks.config.parsing import parse_json, parse_toml, validate
 from nats_sinks.config.sinks import sink_class
@@ -44,6 +45,10 @@ def config_from(data: dict[str, Any], directory: Path | None = None) -> Config:
             name: sink_options(each, context, "stores", name) if isinstance(each, dict) else each
             for name, each in stores.items()
         }
+    if isinstance(followers := data.get("followers"), dict):
+        data["followers"] = {
+            name: _follower(each, context, name) if isinstance(each, dict) else each for name, each in followers.items()
+        }
     if isinstance(sink := data.get("sink"), dict):
         data["sink"] = sink_options(sink, context, "sink")
         if isinstance(delivery := data.get("delivery", {}), dict):
@@ -62,6 +67,18 @@ def sink_options(section: dict[str, Any], context: dict[str, Any], *at: str) -> 
         raise ConfigError(str(error).replace("sink.type", f"{'.'.join(at)}.type", 1)) from None
     options: SinkOptions = validate(model, section, context, *at)
     return options
+
+
+def _follower(section: dict[str, Any], context: dict[str, Any], name: str) -> FollowerConfig:
+    if not isinstance(section.get("type"), str):
+        raise ConfigError(f'followers.{name}.type: is required. Add it, for example "type": "http".')
+    section = {**section, "type": section["type"].strip().lower()}
+    try:
+        model = follower_model(section["type"])
+    except ConfigError as error:
+        problem = str(error).replace("Use one of: ", f"Use one of: {', '.join(OWN_TYPES)}, ", 1)
+        raise ConfigError(problem.replace("sink.type", f"followers.{name}.type", 1)) from None
+    return validate(model, section, context, "followers", name)
 
 
 def _parse(path: Path) -> dict[str, Any]:

@@ -10,6 +10,7 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, Serial
 
 from nats_sinks.common import subjects
 from nats_sinks.config.base import AnyCase, ConfigPath, PathToField, Section, Subject, Switchable
+from nats_sinks.config.followers import CHECKPOINTS, FollowerConfig, ReceiptsConfig, ReplicaConfig, keeps_logs
 from nats_sinks.config.metadata import MessageMetadataConfig, MissionMetadataConfig
 from nats_sinks.config.protection import ArtifactsConfig, AuthenticityConfig, EncryptionConfig, PolicyConfig
 from nats_sinks.config.retention import RetentionConfig
@@ -100,6 +101,8 @@ class Config(Section):
     """More stores, by name. Each takes the keys of `sink`."""
     routes: list[Route] = Field(default_factory=list, max_length=1000)
     """The first that matches decides a message's store. What none takes goes to `sink`."""
+    followers: dict[OwnName, SerializeAsAny[FollowerConfig]] = Field(default_factory=dict, max_length=32)
+    """What each store's records are passed on to, by name: replicas, other sinks, `http` and `receipts`."""
     consumer_management: ConsumerConfig = Field(default_factory=ConsumerConfig)
     delivery: DeliveryConfig = Field(default_factory=DeliveryConfig)
     dead_letter: DeadLetterConfig = Field(default_factory=DeadLetterConfig)
@@ -130,8 +133,30 @@ class Config(Section):
     def store_names(self) -> list[str]:
         return [DEFAULT_STORE, *self.stores]
 
+    @property
+    def replica_names(self) -> list[str]:
+        return [name for name, follower in self.followers.items() if isinstance(follower, ReplicaConfig)]
+
+    def followers_of(self, store: str) -> dict[str, FollowerConfig]:
+        return {name: follower for name, follower in self.followers.items() if follower.store == store}
+
+    def _for_follower(self, name: str) -> "Config":
+        follower = self.followers[name]
+        followed = self.whole.for_store(follower.store)
+        changes: dict[str, object] = {"sink": follower, "dead_letter": DeadLetterConfig()}
+        if followed.artifacts and isinstance(follower, ReplicaConfig) and follower.artifacts_directory:
+            changes["artifacts"] = followed.artifacts.model_copy(update={"directory": follower.artifacts_directory})
+        narrowed = followed.model_copy(update=changes)
+        narrowed._whole, narrowed._store_name = self.whole, name
+        return narrowed
+
     def for_store(self, name: str) -> "Config":
-        """Return the config as it would be with that store alone. Only `sink` has the DLQ."""
+        """Return the config as it would be with that store alone, or with that follower as its sink.
+
+        Only `sink` has the DLQ.
+        """
+        if isinstance(self.followers.get(name), SinkOptions):
+            return self._for_follower(name)
         if not self.stores and name == DEFAULT_STORE:
             return self
         changes: dict[str, object] = {"stores": {}, "routes": []}
@@ -192,6 +217,25 @@ class Config(Section):
                     raise ValueError(
                         f"sources[{number}]: takes some subjects of {other.source_name} too. Give each its own"
                     )
+        return self
+
+    @model_validator(mode="after")
+    def _followers_fit(self) -> Self:
+        filters = [pattern for source in self.by_source() for pattern in source.filters]
+        for name, follower in self.followers.items():
+            key = f"followers.{name}"
+            if name in (*self.stores, CHECKPOINTS):
+                raise ValueError(f"{key}: that name is taken. Choose another")
+            if follower.store not in self.store_names:
+                raise ValueError(f"{key}.store: names no store. Use one of: {', '.join(self.store_names)}")
+            if not keeps_logs(kind := self.stores.get(follower.store, self.sink).type):
+                raise ValueError(f"{key}: the `{kind}` sink keeps no log to follow. Follow files or a database")
+            if isinstance(follower, ReplicaConfig) and follower.artifacts_directory and not self.artifacts:
+                raise ValueError(f"{key}.artifacts_directory: needs the section `artifacts`. Add that, or remove this")
+            if isinstance(follower, ReceiptsConfig) and any(
+                subjects.overlap(pattern, f"{follower.subject}.>") for pattern in filters
+            ):
+                raise ValueError(f"{key}.subject is inside a consumer's filter, and would loop. Choose one outside it")
         return self
 
     @model_validator(mode="after")
