@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from nats_sinks.cli.main import main
 from nats_sinks.daemon.runner import Runner
+from nats_sinks.daemon.source import Source
 
 
 def _note(path: Path, number: int) -> None:
@@ -52,13 +53,13 @@ def note_tasks(notes: Path) -> None:
 
 
 def ack_first() -> None:
-    real = Runner._commit
+    real = Source._commit
 
-    async def commit(self: Runner, batch: Any) -> None:
+    async def commit(self: Source, batch: Any, outlet: Any) -> None:
         await self._acker.ack(batch)
-        await real(self, batch)
+        await real(self, batch, outlet)
 
-    patch.object(Runner, "_commit", commit).start()
+    patch.object(Source, "_commit", commit).start()
 
 
 def no_sync() -> None:

@@ -113,6 +113,15 @@ tests:
       - { eval_time: 18m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyBacklogGrowing"}', value: 1 }] }
       - { eval_time: 35m, expr: *firing, exp_samples: [] }
 
+  - name: a backlog near a stream's limit alerts
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'nats_sinks_source_limit_ratio{source="S/c"}', values: 0.2 0.5 0.8 0.9 0.9 }
+    promql_expr_test:
+      - { eval_time: 1m, expr: *firing, exp_samples: [] }
+      - { eval_time: 4m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyStreamNearLimit"}', value: 1 }] }
+
   - name: a failed verification alerts
     interval: 1m
     input_series:

@@ -70,6 +70,13 @@ groups:
         annotations:
           summary: At this rate the store's disk is full within three days. Add space, or compress.
 
+      - alert: CustodyStreamNearLimit
+        expr: nats_sinks_source_limit_ratio > 0.7
+        for: 1m
+        labels: { severity: critical }
+        annotations:
+          summary: A source is so far behind that its stream's limit will soon evict messages. Raise it, or the rate.
+
       # Needs node_exporter's systemd collector.
       - alert: CustodyJobFailed
         expr: node_systemd_unit_state{name=~"nats-custody-(verify|retention).service", state="failed"} == 1

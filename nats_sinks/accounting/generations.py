@@ -137,6 +137,11 @@ def first_id(stream: str, consumer: str) -> str:
     return f"{stream}/{consumer}/1"
 
 
+def line_of(generation: str) -> str:
+    """Return what a generation's id shares with those before and after it."""
+    return generation.rpartition("/")[0]
+
+
 def current(generations: list[Generation], stream: str, consumer: str, filters: list[str]) -> Generation | None:
     """Return the generation that this consumer goes on with: its own, or that of one which it replaces."""
     open_ones = [each for each in reversed(generations) if each.stream == stream and not each.successor]
@@ -154,8 +159,8 @@ def add_source(generations: list[Generation], source: dict[str, Any]) -> None:
         return None
     if "cuts" in source:
         new = Generation.of(source)
-        line = source["generation"].rpartition("/")[0]
-        for earlier in (each for each in generations if each.id.rpartition("/")[0] == line):
+        line = line_of(source["generation"])
+        for earlier in (each for each in generations if line_of(each.id) == line):
             earlier.later_cuts.append(new.cuts[-1])
             earlier.successor = earlier.successor or new
         generations.append(new)

@@ -37,8 +37,8 @@ class History:
         """As they were entered. Two may overlap, and a message in one may have been stored since."""
         self.acceptances: list[Notice] = []
         self.healings: list[Notice] = []
-        self.workers: dict[str, Notice] = {}
-        """The last `worker` notice of each log."""
+        self.workers: dict[tuple[str, str], Notice] = {}
+        """The last `worker` notice of each log, for each line of generations."""
         self.sizes: Sizes = reader.sizes
         # Workers' clocks differ, so a generation is known before anything that names it.
         for ref, notice in sorted(reader.notices(*_KINDS), key=_sources_first):
@@ -80,7 +80,7 @@ class History:
         elif notice.kind == HEALING:
             self.healings.append(notice)
         elif notice.kind == WORKER:
-            self.workers[ref.log] = notice
+            self.workers[ref.log, generations.line_of(notice.data["generation"])] = notice
 
     def _take_mark(self, mark: Mark) -> None:
         for generation in self.generations:

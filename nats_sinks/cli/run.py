@@ -11,11 +11,11 @@ from nats_sinks.daemon.process import serve
 def command(config: Config, drain: bool) -> None:
     """Store messages until stopped.
 
-    SIGTERM or Ctrl-C stores what is in hand and exits 0.
+    SIGTERM or Ctrl-C stores what is in hand and exits 0. SIGHUP applies a changed config.
 
     \b
     Examples:
       nats-sink run nats-sink.toml
       nats-sink run nats-sink.toml --drain
     """
-    serve(config, drain=drain)
+    serve(config, click.get_current_context().params["config_file"], drain=drain)

@@ -1,1 +1,1 @@
-"""The daemon. `runner.py` is the only code that decides to ACK."""
+"""The daemon. `source.py` is the only code that decides to ACK."""

@@ -5,9 +5,10 @@ At the start, and after each new connection, pulls wait until the stream is know
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
-from nats_sinks.accounting.look import Look
+from nats_sinks.accounting.look import Look, same_consumer
 from nats_sinks.accounting.start import Start, find_start
 from nats_sinks.accounting.tail import Tail, holes_may_be_losses
 from nats_sinks.common.ranges import Range
@@ -28,6 +29,16 @@ _POLL_SECONDS = 0.05
 _PEERS_AT_END_SECONDS = 3.0
 
 
+def _goes_on_from(tail: Tail, look: Look) -> bool:
+    before, consumer = tail.look.consumer, look.consumer
+    highest = max(tail.look.stream.last, tail.latest.sequence if tail.latest else 0)
+    return (
+        same_consumer(consumer.created, before.created)
+        and consumer.delivered >= before.delivered
+        and look.stream.last >= highest
+    )
+
+
 class Accountant:
     def __init__(
         self,
@@ -42,13 +53,32 @@ class Accountant:
         self._books, self._healer = books, healer
         self.attendance = Attendance()
         self._settlement: Settlement | None = None
-        self._epoch = -1
+        self._epoch = self._epoch_on_trust = -1
         self._turn = asyncio.Lock()
         self._listing_seconds = 0.0
 
     @property
     def knows_stream(self) -> bool:
         return self._epoch == self._connection.epoch
+
+    @property
+    def may_pull(self) -> bool:
+        return self._connection.epoch in (self._epoch, self._epoch_on_trust)
+
+    async def ride_out_outages(self, a_store_is_down: Callable[[], bool]) -> None:
+        """Let the other stores go on after a new connection, while the comparison waits for one that is down.
+
+        That takes the same consumer, on a server that has not gone back.
+        """
+        while self._settlement:
+            await asyncio.sleep(_LOOK_SECONDS)
+            if not a_store_is_down():
+                self._epoch_on_trust = -1
+            elif not self.may_pull:
+                with suppress(NatsUnavailable):
+                    epoch, tail = self._connection.epoch, self._settlement.tail
+                    if _goes_on_from(tail, await self._look(tail.look.stream)):
+                        self._epoch_on_trust = epoch
 
     def committed(self, batch: Batch) -> None:
         if self._settlement:

@@ -8,12 +8,12 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Coroutine, Iterable
-from typing import Any
+from collections.abc import Coroutine, Iterable, Sequence
+from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
-from nats_sinks.admission.admit import Admission
+from nats_sinks.admission.routes import Router
 from nats_sinks.daemon.artifacts import Manifests
 from nats_sinks.daemon.in_flight import Group, InFlight
 from nats_sinks.daemon.workers import SLOT_BYTES, Forker, Worker, usable_cores
@@ -35,7 +35,7 @@ _LONGEST_PAUSE_SECONDS = 30.0
 
 _encode = msgpack.Encoder().encode
 _decode_job = msgpack.Decoder(list[Delivery]).decode
-_decode_answer = msgpack.Decoder(Batch).decode
+_decode_answer = msgpack.Decoder(list[Batch]).decode
 
 logger = logging.getLogger(__name__)
 
@@ -45,13 +45,25 @@ def worker_count() -> int:
     return max(1, min(usable_cores() - 1, _MAX_WORKERS))
 
 
+class Intake(NamedTuple):
+    """Where one source's messages go once they are admitted."""
+
+    in_flight: InFlight
+    manifests: list[Manifests]
+    """For each store, if artifacts are kept."""
+
+
+class _Job(NamedTuple):
+    group: Group
+    intake: Intake
+
+
 class AdmissionPool:
-    def __init__(self, admission: Admission, derive: Derive, in_flight: InFlight, workers: int) -> None:
-        """With `workers`, make it before `admission` is used, so that each process draws its own salts and keys."""
-        self._admission, self._derive, self._in_flight = admission, derive, in_flight
-        self.manifests: Manifests | None = None
-        self._sent: dict[Worker, deque[Group]] = {}
-        """The unanswered groups of each worker that is taking jobs."""
+    def __init__(self, router: Router, derives: Sequence[Derive], workers: int) -> None:
+        """With `workers`, make it before `router` is used, so that each process draws its own salts and keys."""
+        self._router, self._derives = router, derives
+        self._sent: dict[Worker, deque[_Job]] = {}
+        """The unanswered jobs of each worker that is taking any."""
         self._forker: Forker | None = None
         if workers:
             try:
@@ -59,43 +71,47 @@ class AdmissionPool:
             except OSError as error:
                 logger.warning("Cannot start helper processes (%s), so a backlog will drain more slowly.", error)
 
-    def take(self, deliveries: list[Delivery]) -> None:
+    def take(self, deliveries: list[Delivery], intake: Intake) -> None:
         for start in range(0, len(deliveries), _MAX_JOB):
-            group = self._in_flight.receive(deliveries[start : start + _MAX_JOB])
-            if not self._hand_over(group):
-                self._admit_here([group])
+            job = _Job(intake.in_flight.receive(deliveries[start : start + _MAX_JOB]), intake)
+            if not self._hand_over(job):
+                self._admit_here([job])
 
-    def _admit(self, deliveries: list[Delivery]) -> Batch:
-        batch = self._admit_at_once(deliveries[:_ADMITTED_AT_ONCE])
+    def _admit(self, deliveries: list[Delivery], manifests: Sequence[Manifests] = ()) -> list[Batch]:
+        """Return a batch for each store."""
+        batches = self._admit_at_once(deliveries[:_ADMITTED_AT_ONCE], manifests)
         for start in range(_ADMITTED_AT_ONCE, len(deliveries), _ADMITTED_AT_ONCE):
-            batch.extend(self._admit_at_once(deliveries[start : start + _ADMITTED_AT_ONCE]))
-        return batch
+            more = self._admit_at_once(deliveries[start : start + _ADMITTED_AT_ONCE], manifests)
+            for batch, its_more in zip(batches, more, strict=True):
+                batch.extend(its_more)
+        return batches
 
-    def _admit_at_once(self, deliveries: list[Delivery]) -> Batch:
-        records = self._admission.admit_all(deliveries)
-        if self.manifests:
-            deliveries, records = self.manifests.take_out(deliveries, records)
-        return Batch.of(records, self._derive, deliveries)
+    def _admit_at_once(self, deliveries: list[Delivery], manifests: Sequence[Manifests]) -> list[Batch]:
+        shares = self._router.admit_all(deliveries)
+        if manifests:
+            shares = [each.take_out(*share) for each, share in zip(manifests, shares, strict=True)]
+        return [Batch.of(records, derive, own) for (own, records), derive in zip(shares, self._derives, strict=True)]
 
-    def _admit_here(self, groups: Iterable[Group]) -> None:
-        for group in groups:
+    def _admit_here(self, jobs: Iterable[_Job]) -> None:
+        for group, intake in jobs:
             if group.deliveries:
-                self._in_flight.admitted(group, self._admit(group.deliveries))
+                intake.in_flight.admitted(group, *self._admit(group.deliveries, intake.manifests))
 
     def _answer(self, job: memoryview) -> bytes:
         """Do one job. It runs in a worker."""
-        batch = self._admit(_decode_job(job))
-        if Record in map(type, batch.derived):  # Those cannot cross processes, so the destination parses the lines.
-            batch.derived = [None] * len(batch)
-        return _encode(batch)
+        batches = self._admit(_decode_job(job))
+        for batch in batches:
+            if Record in map(type, batch.derived):  # Those cannot cross processes, so the sink's lines are parsed.
+                batch.derived = [None] * len(batch)
+        return _encode(batches)
 
-    def _hand_over(self, group: Group) -> bool:
-        free = [worker for worker in self._sent if worker.has_room]
-        if not free or len(group.deliveries) < _MIN_JOB or len(job := _encode(group.deliveries)) > SLOT_BYTES // 2:
+    def _hand_over(self, job: _Job) -> bool:
+        free, deliveries = [worker for worker in self._sent if worker.has_room], job.group.deliveries
+        if not free or len(deliveries) < _MIN_JOB or len(encoded := _encode(deliveries)) > SLOT_BYTES // 2:
             return False
         worker = min(free, key=lambda worker: worker.unanswered)
-        worker.send(job)
-        self._sent[worker].append(group)
+        worker.send(encoded)
+        self._sent[worker].append(job)
         return True
 
     def keepers(self) -> list[Coroutine[Any, Any, None]]:
@@ -138,11 +154,11 @@ class AdmissionPool:
                 self._pass_over(worker)
         return "is frozen"
 
-    def _take_answer(self, group: Group, answer: memoryview) -> None:
-        if answer and group.deliveries:
-            self._in_flight.admitted(group, _decode_answer(answer))
+    def _take_answer(self, job: _Job, answer: memoryview) -> None:
+        if answer and job.group.deliveries:
+            job.intake.in_flight.admitted(job.group, *_decode_answer(answer))
         else:
-            self._admit_here([group])
+            self._admit_here([job])
 
     def _pass_over(self, worker: Worker) -> None:
         """Do a worker's jobs here, and give it no more until it answers."""

@@ -89,13 +89,14 @@ class Manifests:
         wait_seconds: float,
         dead_letter_subject: str | None,
         in_flight: InFlight,
+        store: int,
         derive: Derive,
         tasks: Tasks,
         retrier: Retrier,
         is_recorded: Callable[[Delivery], Awaitable[bool]],
     ) -> None:
         self._fetcher, self._wait_seconds, self._dead_letter_subject = fetcher, wait_seconds, dead_letter_subject
-        self._in_flight, self._derive, self._tasks = in_flight, derive, tasks
+        self._in_flight, self._store, self._derive, self._tasks = in_flight, store, derive, tasks
         self._retrier, self._is_recorded = retrier, is_recorded
         self._asking_store = asyncio.Lock()
 
@@ -117,7 +118,7 @@ class Manifests:
         if not recorded and (fault := await self._fetch_patiently(artifact)):
             record.quarantine(fault.reason, fault.detail, self._dead_letter_subject)
             record.artifact = record.series = None
-        self._in_flight.fetched(delivery, Batch.of([record], self._derive, [delivery]))
+        self._in_flight.fetched(delivery, Batch.of([record], self._derive, [delivery]), self._store)
 
     async def _fetch_patiently(self, artifact: Artifact) -> Fault | None:
         """Fetch an object, and give one that is missing `wait_seconds` to arrive."""

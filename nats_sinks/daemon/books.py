@@ -9,11 +9,10 @@ from nats_sinks.accounting.history import HEALING, History
 from nats_sinks.accounting.losses import Loss, in_pieces, unaccepted_count
 from nats_sinks.accounting.stored import Stored
 from nats_sinks.common import ranges
-from nats_sinks.common.call_thread import CallThread
 from nats_sinks.common.ranges import Range
 from nats_sinks.daemon.observer import Observer
+from nats_sinks.daemon.outlet import Journal
 from nats_sinks.records.record import Notice
-from nats_sinks.store.log import Log
 from nats_sinks.store.reader import Reader
 
 T = TypeVar("T")
@@ -23,29 +22,32 @@ _SEQUENCES_AT_ONCE = 20_000
 
 
 class Books:
-    def __init__(self, log: Log, thread: CallThread, observer: Observer, history: History) -> None:
-        self._log, self._thread, self._observer, self.history = log, thread, observer, history
+    def __init__(self, journal: Journal, observer: Observer, history: History) -> None:
+        self._journal, self._observer, self.history = journal, observer, history
         self._unaccepted: list[Loss] = []
         self._counted = 0, 0
 
     @classmethod
-    async def open(cls, log: Log, thread: CallThread, observer: Observer) -> Self:
-        return cls(log, thread, observer, await thread.until_done(lambda: History(log.reader())))
+    async def open(cls, journal: Journal, observer: Observer) -> Self:
+        return cls(journal, observer, await journal.thread.until_done(lambda: History(journal.reader())))
+
+    def worker_logs(self) -> list[str]:
+        return list(filter(self._journal.is_of_a_worker, self.history.sizes))
 
     @property
     def has_peers(self) -> bool:
-        return self._log.is_shared and len(self.history.sizes) > 1
+        return self._journal.is_shared and len(self.worker_logs()) > 1
 
     @property
     def may_get_news(self) -> bool:
         """Whether someone else may enter something that matters here: a worker, or `accept-loss`."""
-        return self._log.is_shared or bool(self._unaccepted)
+        return self._journal.is_shared or bool(self._unaccepted)
 
     async def on_store(self, call: Callable[[], T]) -> T:
-        return await self._thread.until_done(call)
+        return await self._journal.thread.until_done(call)
 
     async def ask(self, generation: Generation, question: Callable[[Stored], T]) -> T:
-        return await self.on_store(lambda: question(Stored(self._log.reader(), generation)))
+        return await self.on_store(lambda: question(Stored(self._journal.reader(), generation)))
 
     async def stored(self, generation: Generation, first: int, last: int, *, likely_through: int) -> list[Range]:
         found: list[Range] = []
@@ -58,7 +60,7 @@ class Books:
     # Reading
 
     def _catch_up(self) -> Reader:
-        reader = self._log.reader()
+        reader = self._journal.reader()
         self.history.catch_up(reader)
         return reader
 
@@ -79,7 +81,7 @@ class Books:
     # Entering
 
     async def enter(self, *notices: Notice) -> None:
-        await self.on_store(partial(self._log.add_notices, notices))
+        await self.on_store(partial(self._journal.add_notices, notices))
         await self.read_news()
 
     async def enter_source(self, notice: Notice) -> None:
@@ -100,7 +102,7 @@ class Books:
                 return []
             settled = [(1, generation.mark.through), *self.history.in_gaps(generation)] if losses else []
             new = [rest for loss in losses if (rest := loss.without(settled)).sequences]
-            self._log.add_notices([*(notice for loss in new for notice in loss.gap_notices()), mark.notice(sizes)])
+            self._journal.add_notices([*(notice for loss in new for notice in loss.gap_notices()), mark.notice(sizes)])
             return new
 
         for loss in await self.on_store(enter):

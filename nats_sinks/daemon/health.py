@@ -72,8 +72,12 @@ class Health(Observer):
     def pulse(self, pulse: Pulse) -> None:
         self._pulse, self._pulse_at = pulse, time.monotonic()
         self._samples.append((self._pulse_at, self._committed))
-        if not (pulse.pending and pulse.connected) or "store" in self._faults:
+        if not (pulse.pending and pulse.connected) or self._has_store_fault:
             self._progress_at = self._pulse_at  # There was nothing that it could have done.
+
+    @property
+    def _has_store_fault(self) -> bool:
+        return any(what.partition(" ")[0] == "store" for what in self._faults)
 
     def state(self) -> str:
         pulse, now = self._pulse, time.monotonic()
@@ -81,7 +85,7 @@ class Health(Observer):
             return "stuck"
         if self._stopping:
             return "stopping"
-        if "store" in self._faults or (self._started and pulse.busy_seconds > STORE_SLOW_SECONDS):
+        if self._has_store_fault or (self._started and pulse.busy_seconds > STORE_SLOW_SECONDS):
             return "store_unavailable"
         if not self._started:
             return "starting"

@@ -6,7 +6,7 @@
 ADMITTING  It, or a message ahead of it, is with an admission worker.
 FETCHING   Its object is not durable yet.
 READY      It is encoded, and waits for the store to be free.
-STORING    It is in the one batch that is being appended and acknowledged.
+STORING    It is in the one batch that is being appended to its store, and acknowledged.
 REJECTED   Its record is durable, and the DLQ has not confirmed its letter.
 
 Invariants:
@@ -16,18 +16,18 @@ Invariants:
 2. ADMITTING, READY and STORING are the main path. It keeps the order of arrival, and works on whole groups.
 3. There is one budget, with a share for the main path (two batches), one for FETCHING and one for REJECTED. Pulls
    stop while the main path's share is full, or REJECTED's while the DLQ works.
-4. An outage of the artifacts or the DLQ holds only its own messages. It never stops the pulls: a message that does
-   not fit in its share is let go without an ACK, and so comes again.
+4. An outage of the artifacts, the DLQ, or one store of several holds only its own messages. It never stops the pulls:
+   a message that does not fit in its share is let go without an ACK, and so comes again.
 5. FETCHING and REJECTED each hold a delivery once, however often it comes.
 """
 
 import asyncio
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
 from enum import Enum, auto
-from itertools import accumulate, chain, islice
+from itertools import accumulate, chain, compress, islice
 from typing import NamedTuple
 
 from nats_sinks.config.transport import DeliveryConfig
@@ -42,7 +42,6 @@ _OVERHEAD_BYTES = 2048
 
 
 class _Share(Enum):
-    MAIN = auto()
     FETCHING = auto()
     REJECTED = auto()
 
@@ -52,7 +51,21 @@ class Group:
     """Deliveries that are admitted together. It has none once they are."""
 
     deliveries: list[Delivery]
-    batch: Batch | None = None
+    batches: Sequence[Batch] = ()
+    """One for each store."""
+
+
+@dataclass(slots=True, eq=False)
+class _Lane:
+    """The messages that are READY or STORING for one store. Its counts take in admitted ones that wait their turn."""
+
+    is_down: Callable[[], bool]
+    ready: Batch = field(default_factory=Batch)
+    storing: Batch = field(default_factory=Batch)
+    count: int = 0
+    size: int = 0
+    storing_size: int = 0
+    some_ready: asyncio.Event = field(default_factory=asyncio.Event)
 
 
 class Reject(NamedTuple):
@@ -89,21 +102,18 @@ def _sizes(batch: Batch) -> list[int]:
 
 
 class InFlight:
-    def __init__(self, config: DeliveryConfig) -> None:
+    def __init__(
+        self, config: DeliveryConfig, stores_are_down: Sequence[Callable[[], bool]] = (lambda: False,)
+    ) -> None:
         self._config = config
         self._admitting: deque[Group] = deque()
         self._fetching: dict[DeliveryId, Delivery] = {}
-        self._ready, self._storing = Batch(), Batch()
+        self._lanes = list(map(_Lane, stores_are_down))
         self._rejected: dict[DeliveryId, Reject] = {}
-        self._budget = {
-            _Share.MAIN: _BATCHES_HELD * config.batch_bytes,
-            _Share.FETCHING: 32 * 2**20,
-            _Share.REJECTED: 8 * 2**20,
-        }
+        self._budget = {_Share.FETCHING: 32 * 2**20, _Share.REJECTED: 8 * 2**20}
         """The bytes that are left of each share."""
-        self._storing_bytes = 0
         self.on_main_path = 0
-        self._some_ready, self._some_rejected = asyncio.Event(), asyncio.Event()
+        self._some_rejected = asyncio.Event()
 
     # The whole table
 
@@ -111,7 +121,21 @@ class InFlight:
         """Whether to pull more."""
         if self._budget[_Share.REJECTED] <= 0 and not dlq_is_down:
             return False
-        return self.on_main_path < _BATCHES_HELD * self._config.batch_size and self._budget[_Share.MAIN] > 0
+        down = self._lanes_set_aside()
+        count = self.on_main_path - sum(lane.count for lane in down)
+        return self._fits(count, sum(lane.size for lane in self._lanes) - sum(lane.size for lane in down))
+
+    def _fits(self, count: int, size: int) -> bool:
+        return count < _BATCHES_HELD * self._config.batch_size and size < _BATCHES_HELD * self._config.batch_bytes
+
+    def _lanes_set_aside(self) -> list[_Lane]:
+        """Return those whose store is down, as long as another is not. Each then has a share of its own."""
+        down = [lane for lane in self._lanes if lane.is_down()] if len(self._lanes) > 1 else []
+        return down if len(down) < len(self._lanes) else []
+
+    def waiting_for(self, stores: Sequence[bool]) -> int:
+        """Count the admitted messages of the stores that are marked."""
+        return sum(lane.count for lane in compress(self._lanes, stores))
 
     @property
     def has_rejects(self) -> bool:
@@ -119,7 +143,7 @@ class InFlight:
 
     def unsettled(self) -> list[int]:
         """Return the sequences that are not committed yet, and those of healed messages whose letters are not out."""
-        batches = [self._storing, self._ready, *(group.batch for group in self._admitting if group.batch)]
+        batches = list(self._main_batches())
         batches += [reject.message for reject in self._rejected.values() if not reject.message.replies[0]]
         encoded = chain.from_iterable(batch.sequences for batch in batches)
         return [*encoded, *(delivery.stream_sequence for delivery in self._deliveries())]
@@ -133,10 +157,14 @@ class InFlight:
             held += zip(batch.replies, batch.received_times, strict=True)
         return [reply for reply, received_at_ns in held if received_at_ns < received_before_ns]
 
+    def _main_batches(self) -> Iterator[Batch]:
+        for lane in self._lanes:
+            yield from (lane.storing, lane.ready)
+        for group in self._admitting:
+            yield from group.batches
+
     def _batches(self) -> Iterator[Batch]:
-        yield from (self._storing, self._ready)
-        yield from (group.batch for group in self._admitting if group.batch)
-        yield from (reject.message for reject in self._rejected.values())
+        return chain(self._main_batches(), (reject.message for reject in self._rejected.values()))
 
     def _deliveries(self) -> Iterator[Delivery]:
         return chain(self._fetching.values(), *(group.deliveries for group in self._admitting))
@@ -148,38 +176,46 @@ class InFlight:
         self.on_main_path += len(deliveries)
         return group
 
-    def admitted(self, group: Group, batch: Batch) -> None:
-        """ADMITTING -> READY, as soon as all groups ahead are. The batch lacks the group's manifests."""
-        self.on_main_path += len(batch) - len(group.deliveries)
-        self._budget[_Share.MAIN] -= sum(_sizes(batch))
-        group.deliveries, group.batch = [], batch
-        while self._admitting and (first := self._admitting[0]).batch is not None:
-            if self._ready:
-                self._ready.extend(first.batch)
-            else:
-                self._ready = first.batch
-            self._admitting.popleft().batch = None  # A frozen worker's groups are kept until it answers.
-            self._some_ready.set()
+    def admitted(self, group: Group, *batches: Batch) -> None:
+        """ADMITTING -> READY, as soon as all groups ahead are. There is a batch for each store, without manifests."""
+        full = [lane for lane in self._lanes_set_aside() if not self._fits(lane.count, lane.size)]
+        group.batches = [Batch() if lane in full else batch for lane, batch in zip(self._lanes, batches, strict=True)]
+        self.on_main_path += sum(map(len, group.batches)) - len(group.deliveries)
+        group.deliveries = []
+        for lane, batch in zip(self._lanes, group.batches, strict=True):
+            lane.count += len(batch)
+            lane.size += sum(_sizes(batch))
+        while self._admitting and (first := self._admitting[0]).batches:
+            for lane, batch in zip(self._lanes, first.batches, strict=True):
+                if lane.ready:
+                    lane.ready.extend(batch)
+                elif batch:
+                    lane.ready = batch
+                    lane.some_ready.set()
+            self._admitting.popleft().batches = ()  # A frozen worker's groups are kept until it answers.
 
-    async def next_batch(self) -> Batch:
+    async def next_batch(self, store: int = 0) -> Batch:
         """READY -> STORING, for whatever arrived during the last commit. No timer delays a lone message."""
-        while not self._ready:
-            self._some_ready.clear()
-            await self._some_ready.wait()
-        sizes = _sizes(self._ready)[: self._config.batch_size]
+        lane = self._lanes[store]
+        while not lane.ready:
+            lane.some_ready.clear()
+            await lane.some_ready.wait()
+        sizes = _sizes(lane.ready)[: self._config.batch_size]
         if sum(sizes) > self._config.batch_bytes:
             del sizes[max(1, bisect_right(list(accumulate(sizes)), self._config.batch_bytes)) :]
-        count, self._storing_bytes = len(sizes), sum(sizes)
-        if count == len(self._ready):
-            self._storing, self._ready = self._ready, Batch()
+        count, lane.storing_size = len(sizes), sum(sizes)
+        if count == len(lane.ready):
+            lane.storing, lane.ready = lane.ready, Batch()
         else:
-            self._storing, self._ready = self._ready[:count], self._ready[count:]
-        return self._storing
+            lane.storing, lane.ready = lane.ready[:count], lane.ready[count:]
+        return lane.storing
 
-    def batch_done(self) -> None:
-        self.on_main_path -= len(self._storing)
-        self._budget[_Share.MAIN] += self._storing_bytes
-        self._storing = Batch()
+    def batch_done(self, store: int = 0) -> None:
+        lane = self._lanes[store]
+        self.on_main_path -= len(lane.storing)
+        lane.count -= len(lane.storing)
+        lane.size -= lane.storing_size
+        lane.storing = Batch()
 
     # Manifests
 
@@ -191,11 +227,12 @@ class InFlight:
         self._budget[_Share.FETCHING] -= _manifest_size(delivery)
         return True
 
-    def fetched(self, delivery: Delivery, batch: Batch) -> None:
+    def fetched(self, delivery: Delivery, batch: Batch, store: int = 0) -> None:
         """FETCHING -> READY."""
         del self._fetching[delivery_id(delivery)]
         self._budget[_Share.FETCHING] += _manifest_size(delivery)
-        self.admitted(self.receive([delivery]), batch)
+        batches = (batch if number == store else Batch() for number in range(len(self._lanes)))
+        self.admitted(self.receive([delivery]), *batches)
 
     # Rejects
 

@@ -13,7 +13,7 @@ from nats_sinks import __version__
 from nats_sinks.common import ranges
 from nats_sinks.config.model import MetricsConfig
 from nats_sinks.daemon.health import READY, STATES, Health
-from nats_sinks.daemon.observer import Observer, Pulse
+from nats_sinks.daemon.observer import Observer, Pulse, SourceState
 from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
 
@@ -84,6 +84,13 @@ class Metrics(Observer):
         self._backlog = gauge(
             "backlog_messages", "Messages that the consumer has yet to acknowledge, over all workers."
         )
+        self._source_backlog = gauge(
+            "source_backlog_messages", "A source's messages that are not acknowledged.", "source"
+        )
+        self._source_lag = gauge("source_lag_seconds", "The age of a source's oldest waiting message.", "source")
+        self._source_limit = gauge("source_limit_ratio", "How near that message is to a limit of its stream.", "source")
+        self._source_written = counter("source_messages_written", "A source's records made durable.", "source")
+        self._written_by: dict[str, int] = {}
         self._connected = gauge("nats_connected", "1 while connected to NATS.")
         self._last_commit = gauge("last_commit_timestamp_seconds", "When this process last committed a batch.")
         gauge("ready", "1 while /readyz answers 200.").set_function(lambda: health.state() in READY)
@@ -167,6 +174,13 @@ class Metrics(Observer):
 
     def unaccepted_losses(self, count: int) -> None:
         self._unaccepted.set(count)
+
+    def source(self, name: str, state: SourceState) -> None:
+        self._source_backlog.labels(name).set(state.backlog)
+        self._source_lag.labels(name).set(state.lag_seconds)
+        self._source_limit.labels(name).set(state.limit_share)
+        self._source_written.labels(name).inc(state.written - self._written_by.get(name, 0))
+        self._written_by[name] = state.written
 
     def space(self, used_bytes: int, free_bytes: int) -> None:
         self._space.labels("used").set(used_bytes)

@@ -17,6 +17,15 @@ class Pulse(NamedTuple):
     """How long the sink has been in its current call."""
 
 
+class SourceState(NamedTuple):
+    backlog: int
+    lag_seconds: float
+    """The age of the oldest message that waits, or a little more."""
+    limit_share: float
+    """How much of the stream's tightest limit that message has used. At 1 it is evicted."""
+    written: int
+
+
 class Observer:
     """Called on the event loop, once a batch. Override what you need, and return quickly."""
 
@@ -32,7 +41,7 @@ class Observer:
     def dead_lettered(self, count: int) -> None: ...
 
     def holding(self, what: str, error: BaseException) -> None:
-        """An attempt to use the `store`, the `dlq`, the `artifacts` or a follower failed, and will be repeated."""
+        """An attempt to use a destination, such as `store`, `store NAME` or `dlq`, failed and will be repeated."""
 
     def resumed(self, what: str) -> None: ...
 
@@ -46,6 +55,9 @@ class Observer:
 
     def unaccepted_losses(self, count: int) -> None:
         """How many messages are or may be lost, over all runs and workers, that nobody has accepted."""
+
+    def source(self, name: str, state: SourceState) -> None:
+        """Every two seconds, for each source."""
 
     def space(self, used_bytes: int, free_bytes: int) -> None:
         """What a file store takes on its disk, and what is left there."""

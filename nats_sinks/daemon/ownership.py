@@ -54,8 +54,9 @@ def refuse_other_store(store: Store, consumer: ConsumerInfo) -> None:
         store.storage.close()  # The daemon has no other use for this connection.
     if other:
         raise IntegrityError(
-            f"The consumer {store.config.nats.consumer} has delivered its messages up to #{consumer.done_through} "
-            f"to the store {other}, and {store.describe()} is not that store. Point `sink` at it, or put a copy "
+            f"The consumer {consumer.config.get('durable_name')} has delivered its messages up to "
+            f"#{consumer.done_through} to the store {other}, and {store.describe()} is not that store. "
+            "Point `sink` at it, or put a copy "
             "here and run `nats-sink recover CONFIG --moved`. To go on without its history, run "
             "`nats-sink recover CONFIG --accept`."
         )

@@ -7,7 +7,9 @@ than was asked, since a message that the stream still holds may yet be healed.
 
 import time
 from collections import deque
+from collections.abc import Callable
 
+from nats_sinks.accounting.generations import line_of
 from nats_sinks.accounting.history import WORKER, History
 from nats_sinks.records.record import Notice
 from nats_sinks.store.storage import END
@@ -16,8 +18,10 @@ _LEAST_PATIENCE_SECONDS = 10.0
 
 
 class Peers:
-    def __init__(self, history: History, generation: str, ack_wait_seconds: float) -> None:
-        self._history, self._generation = history, generation
+    def __init__(
+        self, history: History, logs: Callable[[], list[str]], generation: str, ack_wait_seconds: float
+    ) -> None:
+        self._history, self._logs, self._generation = history, logs, generation
         self._patience = max(_LEAST_PATIENCE_SECONDS, 2 * ack_wait_seconds)
         self._said_through = 0
         self._asked: deque[tuple[float, int]] = deque()
@@ -58,10 +62,10 @@ class Peers:
         """Return the sequence up to which no worker holds anything. One that stays silent is taken for dead."""
         while self._asked and time.monotonic() - self._asked[0][0] >= self._patience:
             _, self._waited_through = self._asked.popleft()
-        return max(self._waited_through, min(map(self._clear_through, self._history.sizes)))
+        return max(self._waited_through, min(map(self._clear_through, self._logs())))
 
     def _clear_through(self, log: str) -> int:
-        if not (notice := self._history.workers.get(log)):
+        if not (notice := self._history.workers.get((log, line_of(self._generation)))):
             return 0
         if notice.data["stopped"]:
             return END

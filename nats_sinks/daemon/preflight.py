@@ -2,18 +2,22 @@
 
 import errno
 import http.client
+import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from typing import Any, NamedTuple
 
-from nats_sinks.admission.admit import Admission
+from nats_sinks.admission.routes import Router
 from nats_sinks.common import subjects
 from nats_sinks.common.strictjson import decode
 from nats_sinks.common.writable import require_writable_directory
 from nats_sinks.config.model import Config, MetricsConfig
+from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.daemon.health import source_id
 from nats_sinks.daemon.ownership import refuse_other_store
+from nats_sinks.daemon.placement import require_same_stores
+from nats_sinks.daemon.reload import RELOADING
 from nats_sinks.errors import CustodyError, Denied, StoreUnavailable
 from nats_sinks.followers.checkpoints import refuse_loop
 from nats_sinks.jetstream import permissions
@@ -26,7 +30,7 @@ from nats_sinks.jetstream.permissions import Permission
 from nats_sinks.jetstream.streams import stream_info
 from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.digest_key import read_digest_key, refuse_other_key
-from nats_sinks.store.plugins import make_sink
+from nats_sinks.store.plugins import make_sink, open_store, open_stores
 from nats_sinks.store.reader import OnDamage
 from nats_sinks.store.state import State
 from nats_sinks.store.store import Store
@@ -42,13 +46,24 @@ def check_offline(config: Config) -> None:
     """Raises ConfigError for all that can be found without a server."""
     config.check_secrets()
     login_options(config.nats)
-    Admission(config)
-    make_sink(config)
+    Router(config)
+    if config.stores:
+        open_stores(config)
+    else:
+        make_sink(config)
 
 
 async def check_live(config: Config) -> list[Check]:
     """Try each step of the daemon's start, and each thing that it does later, without doing any."""
-    return await _Preflight(config).run()
+    first, *other_sources = config.for_store(DEFAULT_STORE).by_source()
+    checks = await _Preflight(first).run()
+    for source in other_sources:
+        more = await _Preflight(source).check_source()
+        checks += (check._replace(name=f"{check.name} {source.source_name}") for check in more)
+    for name in config.stores:
+        more = await _Preflight(config.for_store(name)).check_store()
+        checks += (check._replace(name=f"{check.name} {name}") for check in more)
+    return checks
 
 
 class _Preflight:
@@ -63,18 +78,26 @@ class _Preflight:
 
     async def run(self) -> list[Check]:
         config = self._config
+        await self.check_source()
+        if self._store or (config.encryption.enabled and not config.encryption.digest_key()):
+            await self._check("state", self._state)
+        await self.check_store()
+        if config.metrics.enabled:
+            await self._check("metrics", self._metrics)
+        return self._checks
+
+    async def check_source(self) -> list[Check]:
         if await self._check("server", self._server):
             try:
                 await self._check_nats()
             finally:
                 await self._connection.__aexit__()
-        if self._store or (config.encryption.enabled and not config.encryption.digest_key()):
-            await self._check("state", self._state)
+        return self._checks
+
+    async def check_store(self) -> list[Check]:
         if self._store:
             await self._check("keys", self._keys)
         await self._check("store", self._destination)
-        if config.metrics.enabled:
-            await self._check("metrics", self._metrics)
         return self._checks
 
     async def _check_nats(self) -> None:
@@ -201,12 +224,21 @@ class _Preflight:
 
     async def _destination(self) -> str:
         try:
-            return self._sink.probe()
+            found = self._sink.probe()
+            if self._store and self._config.store_name == DEFAULT_STORE and (store_id := self._store.known_id()):
+                require_same_stores(self._store.state, store_id, self._store_ids)
+            return found
         finally:
             self._sink.stop()
 
+    def _store_ids(self) -> list[str | None]:
+        with open_store(self._config.whole) as stores:
+            return [store.known_id() for store in stores.members]
+
     async def _metrics(self) -> str:
         metrics, ours = self._config.metrics, source_id(self._config)
+        if os.environ.get(RELOADING) == metrics.listen:
+            return f"the daemon that is to reload is at {metrics.listen}"
         try:
             with socket.socket(socket.AF_INET6 if ":" in metrics.address[0] else socket.AF_INET) as listener:
                 listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)

@@ -15,7 +15,12 @@ _SUMMARY_SECONDS = 60
 _QUARANTINE_LINES_PER_SUMMARY = 10
 _REPEAT_FAULT_SECONDS = 30
 _HELD = {"store": "messages", "dlq": "rejected messages", "artifacts": "manifests", "permissions": "messages"}
-_NAMES = {"store": "store", "dlq": "dead-letter stream", "artifacts": "artifact store", "permissions": "access to NATS"}
+_NAMES = {
+    "checkpoints": "follower for checkpoints",
+    "dlq": "dead-letter stream",
+    "artifacts": "artifact store",
+    "permissions": "access to NATS",
+}
 
 logger = logging.getLogger(__name__)
 
@@ -61,12 +66,13 @@ class Reporter(Observer):
         cause, now = describe_error(error), time.monotonic()
         told, told_at = self._faults.get(what, ("", 0.0))
         if cause != told or now - told_at > _REPEAT_FAULT_SECONDS:
-            logger.error("Holding %s and retrying. %s", _HELD.get(what, what), cause)
+            held = f"the messages of the {what}" if what.startswith("store ") else _HELD.get(what, what)
+            logger.error("Holding %s and retrying. %s", held, cause)
             self._faults[what] = cause, now
 
     def resumed(self, what: str) -> None:
         if self._faults.pop(what, None):
-            logger.info("The %s works again.", _NAMES.get(what, f"follower for {what}"))
+            logger.info("The %s works again.", _NAMES.get(what, what))
 
     def gap(self, stream: str, sequences: list[ranges.Range], *, exact: bool) -> None:
         count = f"{ranges.count(sequences)} messages" if exact else f"up to {ranges.count(sequences)} of our messages"

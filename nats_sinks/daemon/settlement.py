@@ -27,7 +27,7 @@ class Settlement:
     def __init__(self, connection: Connection, in_flight: InFlight, books: Books, healer: Healer, tail: Tail) -> None:
         self._connection, self._in_flight, self._books, self._healer = connection, in_flight, books, healer
         self.tail, self._generation = tail, tail.generation
-        self._peers = Peers(books.history, tail.generation.id, tail.look.consumer.ack_wait_seconds)
+        self._peers = Peers(books.history, books.worker_logs, tail.generation.id, tail.look.consumer.ack_wait_seconds)
         self._pace = MarkPace()
         self._to_heal_again = books.history.unfinished_healing(tail.generation)
         self._news_at = time.monotonic()

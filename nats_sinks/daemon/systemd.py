@@ -2,6 +2,7 @@
 
 import re
 import socket
+import time
 from contextlib import suppress
 
 from nats_sinks.daemon.health import Health
@@ -10,6 +11,7 @@ from nats_sinks.daemon.observer import Observer, Pulse
 
 class SystemdNotifier(Observer):
     def __init__(self, address: str, health: Health) -> None:
+        self.is_reloading = False
         self._address, self._health = re.sub("^@", "\0", address), health
 
     def _send(self, message: str) -> None:
@@ -34,4 +36,4 @@ class SystemdNotifier(Observer):
         self._send("\n".join(lines))
 
     def stopping(self) -> None:
-        self._send("STOPPING=1")
+        self._send(f"RELOADING=1\nMONOTONIC_USEC={time.monotonic_ns() // 1000}" if self.is_reloading else "STOPPING=1")

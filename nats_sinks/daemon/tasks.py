@@ -41,6 +41,17 @@ class Tasks:
         await _cancel(list(self._running))
 
 
+async def all_of(*work: Work) -> None:
+    """Wait for all of it. The first failure cancels the rest, and is raised as it is."""
+    tasks = list(map(asyncio.create_task, work))
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_EXCEPTION)
+    finally:
+        await _cancel(tasks)
+    for error in filter(None, [task.exception() for task in done]):
+        raise error
+
+
 async def _cancel(tasks: list[asyncio.Task[object]]) -> None:
     """Cancel the tasks until they end. It repeats, because `wait_for` in Python 3.11 can swallow a cancellation."""
     while running := [task for task in tasks if task.cancel()]:

@@ -135,7 +135,7 @@ def _leave_parent(keeping: socket.socket) -> None:
     gc.freeze()  # A collection would copy every shared page, and could close a descriptor whose number is reused.
     signal.set_wakeup_fd(-1)
     signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-    for number in signal.SIGINT, signal.SIGTERM:  # A terminal and systemd signal the whole group.
+    for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:  # A terminal and systemd signal the whole group.
         signal.signal(number, signal.SIG_IGN)
     for descriptor in [int(path.name) for path in Path("/dev/fd").iterdir()]:
         if descriptor > 2 and descriptor != keeping.fileno():

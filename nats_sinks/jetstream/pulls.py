@@ -25,6 +25,7 @@ _EXPIRES_NS = 10 * 10**9
 _HEARTBEAT_NS = 10**9
 _SILENCE_SECONDS = 3.5
 _WATCH_SECONDS = 0.1
+_BURST_SECONDS = 0.25
 _FROZEN_SECONDS = 1.0
 
 
@@ -38,6 +39,19 @@ class PullSlot:
     heard_at: float = 0.0
 
 
+class _RateBudget:
+    """A token bucket. Messages are paid for as they arrive, so an open pull on a quiet stream costs nothing."""
+
+    def __init__(self, per_second: float) -> None:
+        self._per_second, self._paid_until = per_second, time.monotonic()
+
+    def spend(self, messages: int) -> None:
+        self._paid_until = max(self._paid_until, time.monotonic() - _BURST_SECONDS) + messages / self._per_second
+
+    def allows_a_pull(self) -> bool:
+        return self._paid_until <= time.monotonic()
+
+
 class Puller:
     def __init__(
         self,
@@ -49,6 +63,10 @@ class Puller:
     ) -> None:
         self._connection, self._consumer, self._take, self._has_room = connection, consumer, take, has_room
         self._messages = math.ceil(config.batch_size / _SLOTS)
+        self._budget = None
+        if rate := connection.config.max_messages_per_second:
+            self._budget = _RateBudget(rate)
+            self._messages = min(self._messages, math.ceil(rate * _WATCH_SECONDS))
         self._bytes = config.batch_bytes // _SLOTS
         self._slots = [PullSlot(b"%b%d" % (SLOT_PREFIX, number)) for number in range(_SLOTS)]
         self._inbox = b"_INBOX." + secrets.token_hex(12).encode()
@@ -68,7 +86,7 @@ class Puller:
         if self._stopped or self._in_doubt or self._failure or not self._subscribed():
             return
         for slot in self._slots:
-            if not slot.inbox and self._has_room():
+            if not slot.inbox and self._has_room() and (self._budget is None or self._budget.allows_a_pull()):
                 self._pull(slot)
 
     def _subscribed(self) -> bool:
@@ -111,6 +129,8 @@ class Puller:
                     if status.inbox == slot.inbox:
                         slot.heard_at = now
                         self._on_status(slot, status)
+            if self._budget:
+                self._budget.spend(len(frames.deliveries))
             self.refill()  # First, so that the server works while we do.
             if frames.deliveries and not self._failure:
                 self._take(frames.deliveries)

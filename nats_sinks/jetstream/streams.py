@@ -31,6 +31,7 @@ class StreamInfo(NamedTuple):
     messages: int
     created_ns: int | None
     """It can move forward while the stream stays the same, so it proves only that a stream is not new."""
+    size_in_bytes: int = 0
 
     @property
     def has_holes(self) -> bool:
@@ -88,7 +89,7 @@ async def stream_info(connection: Connection, name: str) -> StreamInfo:
     last, messages = state["last_seq"], state["messages"]
     first, first_at_ns = (state["first_seq"], _time(state["first_ts"])) if messages else (last + 1, None)
     last_at_ns, created_ns = _time(state["last_ts"]), _time(info["created"])
-    return StreamInfo(name, info["config"], first, last, first_at_ns, last_at_ns, messages, created_ns)
+    return StreamInfo(name, info["config"], first, last, first_at_ns, last_at_ns, messages, created_ns, state["bytes"])
 
 
 async def removed_sequences(connection: Connection, stream: StreamInfo) -> list[Range] | None:

@@ -110,7 +110,7 @@ def test_a_dead_reader_is_noticed(site):
         runner = Runner(site.config)
         task = asyncio.create_task(runner.run())
         await asyncio.to_thread(wait_for, site.segments)
-        runner._connection.client._reading_task.cancel()
+        runner._sources[0].connection.client._reading_task.cancel()
         async with Connection(site.config.nats) as link:
             await publish(link, numbered(5))
         await asyncio.to_thread(site.wait_until_acked)
@@ -142,7 +142,7 @@ def test_idle_pulls_leave_no_memory_and_no_tasks_behind(site, monkeypatch):
         task = asyncio.create_task(runner.run())
 
         async def after(count):
-            while not task.done() and int(runner._puller._slots[0].inbox.rpartition(b".")[2] or 0) < count:
+            while not task.done() and int(runner._sources[0]._puller._slots[0].inbox.rpartition(b".")[2] or 0) < count:
                 await asyncio.sleep(0.05)
             gc.collect()
             return sys.getallocatedblocks(), len(asyncio.all_tasks())
