@@ -122,6 +122,18 @@ tests:
       - { eval_time: 1m, expr: *firing, exp_samples: [] }
       - { eval_time: 4m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyStreamNearLimit"}', value: 1 }] }
 
+  - name: uploads alert when they lag or keep failing, and hold no messages
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'nats_sinks_upload_lag_seconds', values: 0+60x39 0x40 }
+      - { series: 'nats_sinks_holding{destination="uploads"}', values: 0x49 1x30 }
+    promql_expr_test:
+      - { eval_time: 20m, expr: *firing, exp_samples: [] }
+      - { eval_time: 35m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyUploadsBehind"}', value: 1 }] }
+      - { eval_time: 60m, expr: *firing, exp_samples: [] }
+      - { eval_time: 70m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyUploadsBehind"}', value: 1 }] }
+
   - name: a failed verification alerts
     interval: 1m
     input_series:

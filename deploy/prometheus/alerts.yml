@@ -37,7 +37,7 @@ groups:
           summary: The daemon has not been ready for half an hour. See nats-sink status.
 
       - alert: CustodyMessagesHeld
-        expr: nats_sinks_holding{destination!="store"} == 1
+        expr: nats_sinks_holding{destination!~"store|uploads.*"} == 1
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -76,6 +76,13 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: A source is so far behind that its stream's limit will soon evict messages. Raise it, or the rate.
+
+      - alert: CustodyUploadsBehind
+        expr: nats_sinks_upload_lag_seconds > 900 or ignoring (destination) nats_sinks_holding{destination=~"uploads.*"} == 1
+        for: 15m
+        labels: { severity: warning }
+        annotations:
+          summary: The bucket fails or is too slow, so the newest segments have no copy there. The log says why.
 
       # Needs node_exporter's systemd collector.
       - alert: CustodyJobFailed

@@ -57,11 +57,12 @@ def _store(store: Store) -> dict[str, Any]:
                 logs.append({"log": log, "size": head.size, "root": head.tree().root(), "committed_at_ns": at_ns})
         counts.update(store.storage.counts())
     statuses = ("stored", "duplicate", "quarantined", "erased")
-    space = store.storage.space()
+    space, lag = store.storage.space(), store.storage.upload_lag()
     return {
         "counts": {status: counts.get(status, 0) for status in statuses},
         "checkpoints": logs,
         "space": space and space._asdict(),
+        "upload_lag": lag and lag._asdict(),
     }
 
 
@@ -83,7 +84,7 @@ def _losses(store: Store, *, offline: bool) -> tuple[dict[str, int], list[str]]:
 
 def status(config: Config, store: Store) -> dict[str, Any]:
     found: dict[str, Any] = dict.fromkeys(
-        ("backlog", "messages_per_second", "pulling", "counts", "checkpoints", "space", "losses")
+        ("backlog", "messages_per_second", "pulling", "counts", "checkpoints", "space", "upload_lag", "losses")
     )
     problems = []
     looks: list[Callable[[], dict[str, Any]]] = [lambda: asyncio.run(_consumer(config)), lambda: _store(store)]

@@ -2,7 +2,7 @@ import click
 
 from nats_sinks.cli.options import with_format, with_store
 from nats_sinks.cli.output import plural, print_json, say
-from nats_sinks.errors import CustodyError
+from nats_sinks.store.log import Archived
 from nats_sinks.store.store import Store
 
 
@@ -10,7 +10,7 @@ from nats_sinks.store.store import Store
 @with_store
 @with_format
 def command(store: Store, as_json: bool) -> None:
-    """Seal the open segment, and compress all that are sealed.
+    """Seal the open segment, compress, upload, and drop local copies that are due.
 
     The daemon does this in the background. Use it before a backup, or where no daemon runs.
 
@@ -22,12 +22,22 @@ def command(store: Store, as_json: bool) -> None:
     done = store.log.archive()
     if as_json:
         print_json(done._asdict())
-    elif done.segments:
+    else:
+        _print(done)
+    done.require_complete()
+
+
+def _print(done: Archived) -> None:
+    if done.segments:
         sizes = f"from {done.bytes_before:,} to {done.bytes_after:,} bytes"
         say(f"Compressed {plural(done.segments, 'segment')}, {sizes}.")
-    elif not done.left:
-        say("All sealed segments are compressed already.")
-    if done.left:
-        raise CustodyError(
-            f"{plural(done.left, 'sealed segment is', 'sealed segments are')} still plain. Run it again."
-        )
+    if done.uploaded:
+        say(f"Uploaded {plural(done.uploaded, 'segment')}.")
+    if done.dropped:
+        say(f"Dropped {plural(done.dropped, 'local copy', 'local copies')}.")
+    if done.purged:
+        say(f"Deleted {plural(done.purged, 'earlier version')} from the bucket.")
+    if done._replace(pending=()) == Archived():
+        say("All sealed segments are archived already.")
+    for line in done.pending:
+        say(line, color="yellow")

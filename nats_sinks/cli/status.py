@@ -44,6 +44,14 @@ def command(store: Store, as_json: bool) -> None:
         raise CustodyError("\n".join(found["problems"]))
 
 
+def _describe_lag(lag: dict[str, Any]) -> str:
+    behind = f"{plural(lag['segments'], 'segment')} behind, for {lag['seconds']:,.0f} s"
+    text = f"{lag['url']}: {behind if lag['segments'] else 'up to date'}"
+    if lag["pending_erasures"]:
+        text += f"; erasure pending in {plural(lag['pending_erasures'], 'object')}"
+    return text
+
+
 def _lines(config: Config, place: str, found: dict[str, Any]) -> list[tuple[str, str]]:
     lines = [("Source", f"stream {config.nats.stream}, consumer {config.nats.consumer}")]
     if daemon := found["daemon"]:
@@ -57,6 +65,8 @@ def _lines(config: Config, place: str, found: dict[str, Any]) -> list[tuple[str,
     lines.append(("Store", place))
     if space := found["space"]:
         lines.append(("Disk", f"{space['used_bytes'] / 1e6:,.1f} MB used, {space['free_bytes'] / 1e6:,.0f} MB free"))
+    if lag := found["upload_lag"]:
+        lines.append(("Uploads", _describe_lag(lag)))
     if found["counts"] is not None:
         lines.append(("Records", ", ".join(f"{count:,} {name}" for name, count in found["counts"].items())))
     if losses := found["losses"]:

@@ -91,6 +91,9 @@ class SinkOptions(Section):
     type: str
     idempotency: IdempotencyConfig = Field(default_factory=IdempotencyConfig)
 
+    def check_retention(self, retention: RetentionConfig) -> None:
+        """Raise ValueError if the sink could not keep to these rules."""
+
 
 class Config(Section):
     nats: NatsConfig
@@ -236,6 +239,12 @@ class Config(Section):
                 subjects.overlap(pattern, f"{follower.subject}.>") for pattern in filters
             ):
                 raise ValueError(f"{key}.subject is inside a consumer's filter, and would loop. Choose one outside it")
+        return self
+
+    @model_validator(mode="after")
+    def _stores_can_erase_in_time(self) -> Self:
+        for store in self.sink, *self.stores.values():
+            store.check_retention(self.retention)
         return self
 
     @model_validator(mode="after")

@@ -19,15 +19,22 @@ def _keep(text: str) -> str:
     return text.strip()
 
 
+Keep = Annotated[str, AfterValidator(_keep)]
+
+
+def keep_ns(keep: str) -> float:
+    return float("inf") if keep == _FOR_EVER else parse_duration(keep)
+
+
 class RetentionRule(Section):
     subject: SubjectPattern = ">"
     classification: Annotated[Marking, Field(min_length=1)] | None = None
-    keep: Annotated[str, AfterValidator(_keep)]
+    keep: Keep
     """From the time of storing: such as `30s`, `90d`, `6mo`, `7y` or `forever`."""
 
     @cached_property
     def keep_ns(self) -> float:
-        return float("inf") if self.keep == _FOR_EVER else parse_duration(self.keep)
+        return keep_ns(self.keep)
 
     def describe(self) -> str:
         return f"{self.subject}{f', {self.classification}' if self.classification else ''}: keep {self.keep}"

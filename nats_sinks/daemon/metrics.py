@@ -16,11 +16,12 @@ from nats_sinks.daemon.health import READY, STATES, Health
 from nats_sinks.daemon.observer import Observer, Pulse, SourceState
 from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
+from nats_sinks.store.storage import UploadLag
 
 _LATENCY_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)
 _AGE_SECONDS = (0.01, 0.1, 0.5, 1, 5, 15, 60, 300, 900, 3600, 21_600, 86_400)
 _MAX_REASONS = 50  # Another sink can make up its own.
-_DESTINATIONS = ("store", "dlq", "artifacts", "checkpoints", "permissions")
+_DESTINATIONS = ("store", "dlq", "artifacts", "checkpoints", "permissions", "uploads")
 
 
 class _Histogram(Collector):
@@ -80,6 +81,9 @@ class Metrics(Observer):
         self._unaccepted = gauge("unaccepted_loss_messages", "Messages that are or may be lost, and not yet accepted.")
         # With a label, they are absent until there is a figure. A database has none.
         self._space = gauge("store_bytes", "A file store's size, and what is left on its disk.", "kind")
+        self._upload_lag = gauge("upload_lag_seconds", "How long the oldest sealed segment has waited for the bucket.")
+        self._upload_backlog = gauge("upload_backlog_segments", "Sealed segments that the bucket lacks.")
+        self._pending_erasures = gauge("pending_erasure_objects", "Objects with a version that is still to be deleted.")
         self._holding = gauge("holding", "1 while a fault holds messages up.", "destination")
         self._backlog = gauge(
             "backlog_messages", "Messages that the consumer has yet to acknowledge, over all workers."
@@ -185,6 +189,11 @@ class Metrics(Observer):
     def space(self, used_bytes: int, free_bytes: int) -> None:
         self._space.labels("used").set(used_bytes)
         self._space.labels("free").set(free_bytes)
+
+    def upload_lags(self, lags: list[UploadLag]) -> None:
+        self._upload_lag.set(max((lag.seconds for lag in lags), default=0))
+        self._upload_backlog.set(sum(lag.segments for lag in lags))
+        self._pending_erasures.set(sum(lag.pending_erasures for lag in lags))
 
     def pulse(self, pulse: Pulse) -> None:
         self._connected.set(pulse.connected)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from nats_sinks.common.ranges import Range
 from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
+from nats_sinks.store.storage import UploadLag
 
 
 class Pulse(NamedTuple):
@@ -61,6 +62,9 @@ class Observer:
 
     def space(self, used_bytes: int, free_bytes: int) -> None:
         """What a file store takes on its disk, and what is left there."""
+
+    def upload_lags(self, lags: list[UploadLag]) -> None:
+        """How far each cold tier is behind."""
 
     def pulse(self, pulse: Pulse) -> None:
         """Twice a second, for as long as the event loop turns."""

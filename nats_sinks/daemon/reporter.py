@@ -20,6 +20,7 @@ _NAMES = {
     "dlq": "dead-letter stream",
     "artifacts": "artifact store",
     "permissions": "access to NATS",
+    "uploads": "cold tier",
 }
 
 logger = logging.getLogger(__name__)

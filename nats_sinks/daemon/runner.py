@@ -15,6 +15,7 @@ from nats_sinks.daemon.outlet import JointJournal, Journal, Outlet, retrier_for
 from nats_sinks.daemon.reporter import Reporter
 from nats_sinks.daemon.source import Shared, Source
 from nats_sinks.daemon.tasks import Tasks, all_of
+from nats_sinks.daemon.uploads import Uploads
 from nats_sinks.followers import checkpoints
 from nats_sinks.followers.follower import Follower
 from nats_sinks.store.contract import Sink
@@ -47,6 +48,7 @@ class Runner:
         self._stores = {outlet: outlet.store for outlet in self._outlets if outlet.store}
         self._journal: Journal | None = None
         self._followers: list[Follower] = []
+        self._uploads = Uploads(self._outlets, observer)
         self._stopping = asyncio.Event()
         self._tasks = Tasks()
         # Manifests wait in this process for their objects, so there are no workers with artifacts.
@@ -69,6 +71,8 @@ class Runner:
             stack.push_async_callback(self._shut_down)
             await self._tasks.until_one_ends(self._stopping.wait(), self._start_and_pull(drain))
             await self._finish()
+        if drain and not self._stopping.is_set():
+            await Tasks().until_one_ends(self._stopping.wait(), self._uploads.archive())
         self._observer.stopped()
 
     # Starting
@@ -120,6 +124,7 @@ class Runner:
             self._followers += (
                 checkpoints.CheckpointPublisher(connection, subject, outlet.config, retrier) for outlet in self._outlets
             )
+        self._tasks.start(self._uploads.keep_up())
         self._tasks.start(self._measure_space(), *(follower.follow() for follower in self._followers))
 
     # Stopping
@@ -150,6 +155,7 @@ class Runner:
                 stack.push_async_callback(self._journal.close)
             for follower in self._followers:
                 stack.push_async_callback(follower.close)
+            stack.push_async_callback(self._uploads.close)
             await self._tasks.cancel()
             await self._each_source(Source.give_back)
 

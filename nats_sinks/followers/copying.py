@@ -36,7 +36,6 @@ from nats_sinks.store.store import Store
 # Batches are joined into writes of about this size, since a trickle makes a commit for each message.
 _WRITE_LINES = 2048
 _WRITE_BYTES = 4 * 2**20
-_CHUNK_BYTES = 2**20
 
 
 @dataclass
@@ -61,6 +60,7 @@ class _SourceChanged(Exception):
 def copy(source: Store, target: Store, progress: Progress = no_progress) -> Copied:
     """Copy all that the source has now. A target that is refused is left as it was."""
     source.require_logs()
+    target.ignore_cold_copy()
     source.is_copy = source.is_copy or source.storage.is_replica()
     _refuse_same_place(source, target)
     _check_target(source, target)  # Before the lock, which makes a directory or tables.
@@ -297,11 +297,13 @@ class _Artifacts:
     def copy(self, ref: Ref, artifact: Artifact, stored_at_ns: int) -> None:
         if self._files is None:
             raise ConfigError(f"Record {ref} names an artifact, and the target's config has no `artifacts`. Add it.")
-        if self._files.fault(artifact) is None:
+        if self._files.local_fault(artifact) is None:
             sync_found(self._files.path(artifact.sha256))
             return
         if (theirs := self._source.artifacts) is None:
             raise ConfigError(f"Record {ref} names an artifact, and the source's config has no `artifacts`. Add it.")
+        if not self._own and self._files.fault(artifact) is None:  # The two share a bucket too.
+            return
         if self._own and _copy_artifact(theirs, self._own, artifact.sha256, stored_at_ns):
             self.copied += 1
         elif isinstance(decode_entry(self._source.deciding_reader().line(ref)), Tombstone):
@@ -339,13 +341,13 @@ class _Artifacts:
 def _copy_artifact(source: ArtifactFiles, target: ArtifactFiles, sha256: str, stored_at_ns: int) -> bool:
     """Return False if the source's file is missing or has another digest."""
     try:
-        file = source.path(sha256).open("rb")
+        chunks = source.chunks(sha256)
     except FileNotFoundError:
         return False
     # Until its record is written: after a crash, that may come as a tombstone, which names no artifact.
     target.condemn(sha256, stored_at_ns)
-    with file, Download(target) as download:
-        while chunk := file.read(_CHUNK_BYTES):
+    with Download(target) as download:
+        for chunk in chunks:
             download.write([chunk])
         if not download.keep(sha256):
             return False

@@ -38,6 +38,7 @@ class Follower(ABC):
         self._target, self._retrier = target, retrier
         self._directory = config.ledger.state_directory / "followers" / name
         self._store = open_store(config)
+        self._store.ignore_cold_copy()
         self._thread = CallThread(name, retrier)
         self._delivering = asyncio.Lock()
 

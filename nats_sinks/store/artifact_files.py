@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import BinaryIO, Self
 
 from nats_sinks.common.durable import PARTIAL_SUFFIX, make_directory, replace_file, sync_directory, write_all
 from nats_sinks.errors import StoreUnavailable
@@ -28,6 +28,11 @@ class Removal:
     """Kept for now, since a new manifest has claimed them."""
     shared: int = 0
     """Kept, since another store uses the directory and may name them."""
+
+
+def _chunks_of(file: BinaryIO) -> Iterator[bytes]:
+    with file:
+        yield from iter(lambda: file.read(2**20), b"")
 
 
 class ArtifactFiles:
@@ -75,9 +80,17 @@ class ArtifactFiles:
             return False
         sync_directory(path.parent)  # Whoever named it may have died before this.
         sync_directory(self.root)
-        return self.fault(artifact) is None
+        return self.local_fault(artifact) is None
+
+    def chunks(self, sha256: str) -> Iterator[bytes]:
+        """Raises FileNotFoundError at once."""
+        return _chunks_of(self.path(sha256).open("rb"))
 
     def fault(self, artifact: Artifact) -> str | None:
+        """Read every copy of it, and say what is wrong."""
+        return self.local_fault(artifact)
+
+    def local_fault(self, artifact: Artifact) -> str | None:
         """Read the whole file, and say what is wrong with it."""
         try:
             with self.path(artifact.sha256).open("rb") as file:
@@ -101,7 +114,8 @@ class ArtifactFiles:
         result = Removal()
         for sha256, its_marks in marks.items():
             path = self.path(sha256)
-            if not is_named(sha256) and path.exists():
+            is_wanted = is_named(sha256)
+            if not is_wanted and path.exists():
                 if is_shared:
                     result.shared += 1
                     continue
@@ -114,9 +128,14 @@ class ArtifactFiles:
                 result.removed += 1
             if path.parent.exists():
                 sync_directory(path.parent)  # Also if an earlier run deleted the file, and died before this.
+            if not is_wanted:
+                self._no_longer_named(sha256)
             for mark in its_marks:
                 mark.unlink()
         return result
+
+    def _no_longer_named(self, sha256: str) -> None:
+        """See to any other copy of an artifact whose file is gone."""
 
 
 class Download:

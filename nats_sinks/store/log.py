@@ -1,12 +1,12 @@
 """What a kind of store must offer for writing."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from typing import ClassVar, NamedTuple
 
 from nats_sinks.config.model import Config
-from nats_sinks.errors import ConfigError
+from nats_sinks.errors import ConfigError, StoreUnavailable
 from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, Tombstone
 from nats_sinks.store.continuity import Consent
 from nats_sinks.store.destination import Destination
@@ -27,7 +27,17 @@ class Archived(NamedTuple):
     bytes_before: int = 0
     bytes_after: int = 0
     left: int = 0
-    """Sealed segments that are still not compressed."""
+    """Sealed segments that are still not compressed, or not uploaded."""
+    uploaded: int = 0
+    dropped: int = 0
+    purged: int = 0
+    """Versions with erased records that were deleted from the bucket."""
+    pending: tuple[str, ...] = ()
+    """What is said of those that could not be yet."""
+
+    def require_complete(self) -> None:
+        if self.left:
+            raise StoreUnavailable(f"Sealed segments are not archived yet ({self.left}). Run it again.")
 
     def plus(self, bytes_before: int, bytes_after: int) -> "Archived":
         return Archived(self.segments + 1, self.bytes_before + bytes_before, self.bytes_after + bytes_after)
@@ -56,6 +66,9 @@ class Log(Destination):
     @abstractmethod
     def add_notices(self, notices: Sequence[Notice]) -> list[Ref]:
         """Commit entries that are no messages."""
+
+    def prepare_erasure(self, places: Iterable[Ref]) -> None:
+        """Do, before `maintenance` keeps the daemon waiting, whatever is slow about erasing these records."""
 
     @abstractmethod
     def erase(self, log: str, erasures: Sequence[Erasure]) -> None:

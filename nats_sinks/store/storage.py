@@ -70,6 +70,16 @@ class Space(NamedTuple):
     free_bytes: int
 
 
+class UploadLag(NamedTuple):
+    url: str
+    segments: int
+    """Sealed, and not in the bucket as they are now."""
+    seconds: float
+    """How long the oldest of them has waited."""
+    pending_erasures: int
+    """Objects of which the bucket may still have a version with erased records."""
+
+
 class Subtrees(NamedTuple):
     """The roots of the subtrees that one batch completed. With them, one subtree can be checked without the rest."""
 
@@ -129,6 +139,10 @@ class Storage(ABC):
 
     def space(self) -> Space | None:
         """Say how much the store takes, and how much is left for it. None where its own server watches that."""
+        return None
+
+    def upload_lag(self) -> UploadLag | None:
+        """Say how far a cold tier is behind, without asking it. None where there is none."""
         return None
 
     def is_replica(self) -> bool:

@@ -15,6 +15,7 @@ from nats_sinks.ledger.note import Verifier
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Record
 from nats_sinks.store.artifact_files import ArtifactFiles
+from nats_sinks.store.cold import ColdTier
 from nats_sinks.store.contract import Outcome, Sink
 from nats_sinks.store.identity import Identity, describe_foreign, identify, was_written_at
 from nats_sinks.store.log import Log
@@ -57,6 +58,12 @@ class Store(Sink):
     def members(self) -> Sequence["Store"]:
         """The stores that it joins, or itself."""
         return [self]
+
+    def make_cold_tier(self) -> ColdTier | None:
+        return None
+
+    def ignore_cold_copy(self) -> None:
+        """From now on read only the place that is written, and let no bucket stand in for it if it is empty."""
 
     @cached_property
     def log(self) -> Log:

@@ -89,6 +89,9 @@ class UnionStorage(Storage):
             self.logs()
         return chain.from_iterable(part.arrivals(stream, first, last) for part in self.parts())
 
+    def published_between(self, arrival: Arrival) -> tuple[int, int]:
+        return self.part_with(arrival.log).published_between(arrival)
+
     def stored_before(self, log: str, time_ns: int) -> list[Span]:
         return self.part_with(log).stored_before(log, time_ns)
 
@@ -121,6 +124,7 @@ class UnionStore(Store):
     def __init__(self, config: Config, members: Sequence[Store]) -> None:
         self._members = members
         super().__init__(config)
+        self.artifacts = members[0].artifacts
 
     @property
     def members(self) -> Sequence[Store]:
@@ -128,6 +132,10 @@ class UnionStore(Store):
 
     def make_storage(self) -> Storage:
         return UnionStorage([member.storage for member in self._members])
+
+    def ignore_cold_copy(self) -> None:
+        for member in self._members:
+            member.ignore_cold_copy()
 
     def make_log(self) -> Log:
         return self._members[0].log

@@ -50,16 +50,16 @@ class Appender:
         self._buffer[self._staged : self._staged + len(data)] = data
         self._staged += len(data)
 
-    def append(self, first: int) -> int:
+    def append(self, first: int, *, may_roll: bool = True) -> int:
         """Make the staged batch, whose first entry is `first`, durable. Returns its size."""
         size, self._staged = self._staged, 0
         with memoryview(self._buffer)[:size] as data:
-            self._write(first, data)
+            self._write(first, data, may_roll)
         return size
 
-    def _write(self, first: int, data: memoryview) -> None:
+    def _write(self, first: int, data: memoryview, may_roll: bool) -> None:
         self.check_in_place()  # Else we could write over another's bytes, or roll into an empty mount point.
-        if self._descriptor is None or self.is_full():
+        if self._descriptor is None or (may_roll and self.is_full()):
             self.roll(first)
         assert self._descriptor is not None
         if not self._size:

@@ -34,13 +34,17 @@ def compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
 
 
 def uncompressed_segments(folder: Folder) -> list[Segment]:
-    """Return the sealed ones, oldest first. A log's last segment is not sealed."""
+    """Return the sealed ones, oldest first. A log's last segment is not sealed, except for a bucket in a closed log."""
     plain, found = _plain_segments(folder), []
     firsts = folder.listing().firsts
     for path in plain:
         log, first, _ = path.name.split(".")
         segment = Segment(int(first), path)
-        if segment.first < firsts.get(log, [0])[-1] and not segment.compressed_path.exists():
+        is_sealed = segment.first < firsts.get(log, [0])[-1]
+        if not is_sealed and folder.bucket and log < max(firsts, default=log):
+            with suppress(FileNotFoundError):
+                is_sealed = path.stat().st_size > 0
+        if is_sealed and not segment.compressed_path.exists():
             found.append(segment)
     return found
 

@@ -8,6 +8,7 @@ from nats_sinks.records.record import Entry
 from nats_sinks.store.storage import CrossCheck, RawBatch, Span, Storage
 from nats_sinks_file import index
 from nats_sinks_file.catalogue_check import CatalogueCheck
+from nats_sinks_file.cold.check import BucketCheck
 from nats_sinks_file.folder import Folder, segment_at
 from nats_sinks_file.index import BLOCK, REBUILD_ADVICE, RUN, RUN_BLOCKS, Index, Progress
 from nats_sinks_file.indexer import matches_log
@@ -32,6 +33,7 @@ class IndexCheck(CrossCheck):
             self._progress = Progress()
         if not matches_log(self._progress, LogFiles(folder, log)):
             self._progress = Progress()
+        self._bucket = BucketCheck(folder, span)
         self._catalogue = CatalogueCheck(folder, span, self._progress)
 
     def batches(self) -> Iterator[RawBatch]:
@@ -43,6 +45,7 @@ class IndexCheck(CrossCheck):
             name += COMPRESSED if batch.source.endswith(COMPRESSED) else ""
             if batch.source != name:
                 yield f"{batch.source} is named for another entry than its first, which hides records. Rename it {name}"
+        self._bucket.take(entries)
         # The index is saved at commits, so it covers a batch whole or not at all.
         if not entries or entries[-1].log_index >= self._progress.size:
             return
@@ -60,6 +63,7 @@ class IndexCheck(CrossCheck):
         yield from self._compare_run()
         yield from self._empty_segments()
         yield from self._catalogue.finish()
+        yield from self._bucket.finish()
 
     def _empty_segments(self) -> Iterator[str]:
         """A roll leaves one for a moment, after the last entry. Anywhere else it would hide records."""

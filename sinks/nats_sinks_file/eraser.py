@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from itertools import groupby
 from pathlib import Path
 
+from msgspec.structs import astuple
+
 from nats_sinks.common.durable import replace_file, sync_directory
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import IntegrityError
@@ -14,6 +16,7 @@ from nats_sinks.records.record import TOMBSTONE_PREFIX, Record, Tombstone, decod
 from nats_sinks.store import runs
 from nats_sinks.store.log import Erasure
 from nats_sinks_file import compression, recovery
+from nats_sinks_file.cold.local import LocalFiles
 from nats_sinks_file.folder import Folder
 from nats_sinks_file.indexer import Indexer, remove_index
 from nats_sinks_file.segment_file import Segment, SegmentFile
@@ -39,15 +42,18 @@ def erase(folder: Folder, log: str, erasures: Sequence[Erasure], index: Indexer)
     if (directory / recovery.SET_ASIDE).exists():
         sync_directory(directory / recovery.SET_ASIDE)  # An earlier run may have scrubbed one, and died before this.
     index.save(now=True)  # It must not end at a commit that a run takes in.
-    replace_file(marker := directory / f"{log}.{_MARKER}", [])
-    files = LogFiles(folder, log)
-    replaced: set[int] = set()
-    for segment, some in groupby(erasures, lambda each: files.segment_of(each.tombstone.log_index)):
-        tombstones = {each.tombstone.log_index: each.tombstone for each in some}
-        content = _chunks(shrunk(_with_tombstones(segment, tombstones, replaced)))
-        replace_file(segment.path, compression.compressed(content) if segment.is_compressed else content)
-    recovery.remove_partial_files(folder)  # A compressed copy that is being made has the records still.
-    index.forget([each.record for each in erasures if each.record.log_index in replaced], files)
+    # The bucket is read before the marker is set: after a fault there, the next writer must not need it for a rebuild.
+    with LocalFiles(folder).erasing(log, (each.tombstone.log_index for each in erasures)) as supersede:
+        replace_file(marker := directory / f"{log}.{_MARKER}", [])
+        files = LogFiles(folder, log)
+        replaced: set[int] = set()
+        for segment, some in groupby(erasures, lambda each: files.segment_of(each.tombstone.log_index)):
+            tombstones = {each.tombstone.log_index: each.tombstone for each in some}
+            supersede(segment, max((each.receipt for each in tombstones.values()), key=astuple))
+            content = _chunks(shrunk(_with_tombstones(segment, tombstones, replaced)))
+            replace_file(segment.path, compression.compressed(content) if segment.is_compressed else content)
+        recovery.remove_partial_files(folder)  # A compressed copy that is being made has the records still.
+        index.forget([each.record for each in erasures if each.record.log_index in replaced], files)
     sync_directory(directory)  # Else the index's journal, which has the erased hashes, could outlast the marker.
     marker.unlink()
 

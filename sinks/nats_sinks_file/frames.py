@@ -10,6 +10,8 @@ from zlib import crc32
 
 import zstandard
 
+from nats_sinks_file.segment_file import Source
+
 FRAME_BYTES = 2**18
 NO_ENTRY = 2**64 - 1
 
@@ -54,16 +56,17 @@ def compress(chunks: Iterable[bytes], first_entry: Callable[[bytes], int | None]
     yield _HEADER.pack(_SKIPPABLE, len(table)) + table
 
 
-def _read_table(descriptor: int) -> list[tuple[int, int, int]] | None:
+def _read_table(source: Source) -> list[tuple[int, int, int]] | None:
     """None unless the table is whole and accounts for every byte, so that `zstdcat` can show nothing that we do not."""
-    size = os.fstat(descriptor).st_size
+    size = source.size
     if size < _HEADER.size + _FOOTER.size:
         return None
-    count, checksum, version = _FOOTER.unpack(os.pread(descriptor, _FOOTER.size, size - _FOOTER.size))
+    footer = source.read_at(_FOOTER.size, size - _FOOTER.size)
+    count, checksum, version = _FOOTER.unpack(footer.ljust(_FOOTER.size))
     length = count * _ROW.size + _FOOTER.size
     if version != _VERSION or (start := size - length - _HEADER.size) < 0:
         return None
-    data = os.pread(descriptor, size - start - _FOOTER.size, start)
+    data = source.read_at(size - start - _FOOTER.size, start)
     header, table = data[: _HEADER.size], data[_HEADER.size :]
     if header != _HEADER.pack(_SKIPPABLE, length) or crc32(table) != checksum:
         return None
@@ -75,9 +78,9 @@ def _read_table(descriptor: int) -> list[tuple[int, int, int]] | None:
 class Frames(io.RawIOBase):
     """The content of a compressed segment. What is damaged reads as a line of zeros, which no check passes."""
 
-    def __init__(self, file: io.FileIO) -> None:
+    def __init__(self, file: Source) -> None:
         self._file, self._position = file, 0
-        rows = _read_table(file.fileno())
+        rows = _read_table(file)
         self.has_table = rows is not None
         rows = [(0, 2, NO_ENTRY)] if rows is None else rows
         self._offsets = [0, *accumulate(row[0] for row in rows)]
@@ -93,6 +96,10 @@ class Frames(io.RawIOBase):
         low = self._starts[self._firsts[after - 1][1]] if after else 0
         return low, self._starts[self._firsts[after][1]] if after < len(self._firsts) else self.size
 
+    def offset_of(self, index: int) -> int:
+        """Return where, in the compressed bytes, a frame starts before which nothing is read to find that entry."""
+        return self._offsets[max(0, bisect_right(self._starts, self.bounds(index)[0]) - 2)]
+
     def _frame(self, number: int) -> bytes:
         if number not in self._recent:
             if len(self._recent) == 4:
@@ -102,7 +109,7 @@ class Frames(io.RawIOBase):
 
     def _decompress(self, number: int) -> bytes:
         offset, size = self._offsets[number], self._starts[number + 1] - self._starts[number]
-        frame = os.pread(self._file.fileno(), min(self._offsets[number + 1] - offset, 2 * _MAX_FRAME_BYTES), offset)
+        frame = self._file.read_at(min(self._offsets[number + 1] - offset, 2 * _MAX_FRAME_BYTES), offset)
         try:
             if zstandard.frame_content_size(frame) == size:  # A frame that claims more would take that memory.
                 return self._decompressor.decompress(frame, allow_extra_data=False)

@@ -1,21 +1,29 @@
 """The Log contract, over a directory: holds the daemon's lock, and opens a Writer whenever it has none."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import attrgetter
 from contextlib import closing, contextmanager, suppress
 
 from nats_sinks.common.durable import make_directory
 from nats_sinks.common.writable import require_writable_directory, require_writable_file
 from nats_sinks.config.model import Config
-from nats_sinks.errors import ConfigError, StoreInUse, StoreUnavailable
+from nats_sinks.errors import ConfigError, IntegrityError, StoreInUse, StoreUnavailable
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store.continuity import Consent, Continuity
 from nats_sinks.store.destination import Appended
 from nats_sinks.store.log import Archived, Erasure, Log
+from nats_sinks_file.cold.artifacts import MARK_PREFIX
+from nats_sinks_file.cold.local import LocalFiles
+from nats_sinks_file.cold.restore import Restorer
+from nats_sinks_file.cold.stub import PURGE, read_pin
+from nats_sinks_file.cold.tier import FileColdTier, waiting_segments
 from nats_sinks_file.compression import BackgroundCompression, Copy, uncompressed_segments
-from nats_sinks_file.index import lookup_keys
+from nats_sinks_file.index import BLOCK, lookup_keys
 from nats_sinks_file.locks import Lock, WriterLock, refuse_root_in_others_store
 from nats_sinks_file.options import FileOptions
+from nats_sinks_file.segment_file import Segment
 from nats_sinks_file.segments import LogFiles
 from nats_sinks_file.storage import FileStorage
 from nats_sinks_file.writer import Writer
@@ -29,9 +37,10 @@ class FileLog(Log):
     def __init__(self, config: Config, options: FileOptions, storage: FileStorage) -> None:
         super().__init__(config, storage)
         self._options, self._directory, self._folder = options, options.directory, storage.folder
+        self._config = config
         self._daemon_lock: Lock | None = None
         self._writer: Writer | None = None
-        self._in_use = False
+        self._in_use = self._is_daemon = False
         self._compression: BackgroundCompression | None = None
 
     @property
@@ -46,8 +55,9 @@ class FileLog(Log):
         refuse_root_in_others_store(self._directory)
         continuity = Continuity(self.storage, self.state)
         continuity.breaks()
+        bucket = self._probe_bucket()
         if not self._directory.exists():
-            return f"{self._directory} will be made on the first run"
+            return f"{self._directory} will be made on the first run{bucket}"
         written = list(self._directory.glob("*.lock"))
         for log in set(self.storage.logs()) - continuity.closed:
             written += self._directory.glob(f"{log}.index.sqlite*")
@@ -56,10 +66,29 @@ class FileLog(Log):
         for path in written:
             require_writable_file(path, "sink.directory")
         heads = filter(None, map(self.storage.head, self.storage.logs()))
-        return f"{self._directory} has {sum(head.size for head in heads)} entries"
+        return f"{self._directory} has {sum(head.size for head in heads)} entries{bucket}"
+
+    def _probe_bucket(self) -> str:
+        if not (tier := self._cold_tier()):
+            return ""
+        if self.storage.logs():
+            tier.refuse_other_store()
+        else:
+            self._refuse_new_store_over_bucket()
+        if tier.bucket.options.lock_for and not tier.bucket.has_object_lock():
+            raise ConfigError(f"sink.cold.lock_for: {tier.bucket.url} has no object lock. Turn that on for the bucket.")
+        return f", and {tier.bucket.url} can be listed"
+
+    def _refuse_new_store_over_bucket(self) -> None:
+        if (tier := self._cold_tier()) and tier.logs_in_bucket():
+            raise IntegrityError(
+                f"{self._directory} has no log, and {tier.bucket.url} holds a store. To restore that here, run "
+                "`nats-sink recover CONFIG --moved`. A new store needs a prefix of its own."
+            )
 
     def start(self) -> None:
         with self.storage.faults():
+            self._is_daemon = True
             self._prepare_directory(Consent())
             self._take_daemon_lock()
         self.store_id()
@@ -82,7 +111,10 @@ class FileLog(Log):
         if self._in_use and not (logs or (self._directory / "writer.lock").exists()):
             raise StoreUnavailable(f"The store {self._directory} is gone. Mount it or move it back.")
         if not logs:
-            Continuity(self.storage, self.state, consent).breaks()
+            continuity = Continuity(self.storage, self.state, consent)
+            if continuity.identity.saved or not self._is_daemon:  # A first start does not wait for the bucket.
+                self._refuse_new_store_over_bucket()
+            continuity.breaks()
         if not self._in_use:
             make_directory(self._directory)
         refuse_root_in_others_store(self._directory)
@@ -144,29 +176,84 @@ class FileLog(Log):
 
     def recover(self, consent: Consent) -> list[str]:
         with self.storage.faults():
+            restored = self._restore_from_bucket(consent)
             self._prepare_directory(consent)
             writer = Writer(self, self.storage, self._options, consent, rebuild=True)
             writer.close()
-        return [*writer.done, "Rebuilt the index."]
+        return [*restored, *writer.done, "Rebuilt the index."]
+
+    def _restore_from_bucket(self, consent: Consent) -> list[str]:
+        tier = self._cold_tier()
+        if not (tier and self._directory.exists() and (consent.moved or self.storage.logs())):
+            return []
+        refuse_root_in_others_store(self._directory)
+        closed: set[str] = set()
+        with suppress(StoreUnavailable):  # A stub may be damaged.
+            closed = Continuity(self.storage, self.state, consent).closed
+        try:
+            return list(Restorer(tier, closed).run())
+        except StoreUnavailable as error:
+            logs = [LogFiles(self._folder, log) for log in self.storage.logs()]
+            if not logs or any(segment.is_cold for files in logs for segment in files.within()):
+                raise
+            return [f"The bucket was not compared with the store. {error}"]
+
+    def _cold_tier(self) -> FileColdTier | None:
+        return FileColdTier.of(self._config, self._options)
 
     def archive(self) -> Archived:
         if self._options.compression == "none":
             raise ConfigError('There is nothing to archive by: set `compression = "zstd"` in the section `sink`.')
         with self.maintenance(), self._writing() as writer:
             writer.seal()
-        done = Archived()
+        done, tier = Archived(), self._cold_tier()
         with self.storage.faults():
             # A running daemon may come first, and each new writer takes an unfinished copy for a crash's.
+            left = due = {segment.compressed_path for segment in self._not_archived()}
             for _ in range(_ARCHIVE_ROUNDS):
-                for segment in uncompressed_segments(self._folder):
-                    with (
-                        suppress(FileNotFoundError),
-                        closing(Copy(segment)) as copy,
-                        closing(WriterLock(self._directory)),
-                    ):
-                        if copy.put_in_place():
-                            done = done.plus(copy.plain_bytes, copy.bytes)
-            return done._replace(left=len(uncompressed_segments(self._folder)))
+                done = self._compress_sealed(done)
+                if tier:
+                    tier.catch_up()
+                waiting = {segment.compressed_path for segment in self._not_archived()}
+                left = waiting & due
+                if not waiting:
+                    break
+            done = done._replace(left=len(left))
+            if tier:
+                pending = tuple(tier.pending_erasures())
+                done = done._replace(uploaded=tier.uploaded, dropped=tier.dropped, purged=tier.purged, pending=pending)
+            return done
+
+    def _not_archived(self) -> list[Segment]:
+        return waiting_segments(self._folder) if self._folder.bucket else uncompressed_segments(self._folder)
+
+    def _compress_sealed(self, done: Archived) -> Archived:
+        for segment in uncompressed_segments(self._folder):
+            with suppress(FileNotFoundError), closing(Copy(segment)) as copy, closing(WriterLock(self._directory)):
+                if copy.put_in_place():
+                    done = done.plus(copy.plain_bytes, copy.bytes)
+        return done
+
+    def prepare_erasure(self, places: Iterable[Ref]) -> None:
+        if self._folder.bucket:
+            with self.storage.faults():
+                for log, group in groupby(places, attrgetter("log")):
+                    LocalFiles(self._folder).fetch_around(log, (place.index for place in group))
+
+    def traces_of_erasure(self) -> list[str]:
+        with self.storage.faults():
+            if not (marks := self._folder.ending_in(PURGE)):
+                return []
+            if not (tier := self._cold_tier()):
+                return ["The erasure is pending in the store's bucket. Put `sink.cold` back in the config."]
+            self._close_writer()  # The daemon must not wait for the bucket.
+        try:
+            if any(read_pin(mark) is None for mark in marks if not mark.name.startswith(MARK_PREFIX)):
+                return list(self.archive().pending)
+            tier.catch_up()
+            return tier.pending_erasures()
+        except StoreUnavailable as error:
+            return [f"The erasure is pending in {tier.bucket.url}, until `nats-sink archive CONFIG` works. {error}"]
 
     def stop(self) -> None:
         try:

@@ -1,8 +1,10 @@
 """The Replica contract, over a directory."""
 
 import sqlite3
+from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from itertools import groupby
 
 from nats_sinks.common.durable import make_directory, replace_file, sync_directory, sync_found
 from nats_sinks.common.strictjson import encode
@@ -14,6 +16,8 @@ from nats_sinks.store.replica import CopiedBatch, Replica
 from nats_sinks.store.storage import END
 from nats_sinks_file import compression, eraser, recovery
 from nats_sinks_file.appender import Appender
+from nats_sinks_file.cold.stub import PURGE
+from nats_sinks_file.folder import log_and_first
 from nats_sinks_file.index import Index, index_path
 from nats_sinks_file.indexer import Indexer
 from nats_sinks_file.locks import Lock, WriterLock, refuse_root_in_others_store
@@ -30,8 +34,9 @@ class FileReplica(Replica):
 
     def __init__(self, options: FileOptions) -> None:
         self._options, self._directory = options, options.directory
-        self.storage = FileStorage(options.directory)
+        self.storage = FileStorage(options)
         self._folder = self.storage.folder
+        self._cuts: dict[str, list[int]] = {}
         self._lock: WriterLock | None = None
         self._appending: tuple[str, Appender] | None = None
 
@@ -53,11 +58,14 @@ class FileReplica(Replica):
                 finally:
                     self._close_appender()
 
-    def begin(self) -> None:
+    def _mark(self) -> None:
         if self.storage.is_replica():
             sync_found(self._directory / REPLICA_MARK)
         else:
             replace_file(self._directory / REPLICA_MARK, [_MARK_TEXT])
+
+    def begin(self) -> None:
+        self._mark()
         recovery.remove_partial_files(self._folder)
         compression.finish_after_crash(self._folder)
         eraser.finish_after_crash(self._folder)
@@ -111,12 +119,29 @@ class FileReplica(Replica):
             self._close_appender()
             self._appending = log, Appender(self._options, log, LogFiles(self._folder, log).last)
         _, appender = self._appending
-        lines = [line for sound, _ in batches for line in (*sound.lines, encode(sound.commit))]
-        if any(sound.hashed.tombstones for sound, _ in batches):
-            lines = [line[:-1] for line in shrunk(line + b"\n" for line in lines)]
-        appender.stage(lines)
-        self._check_lock()
-        appender.append(batches[0].sound.before.size)
+        cuts = self._cuts_in_bucket(log)
+        for position, group in groupby(batches, lambda batch: bisect_right(cuts, batch.sound.before.size)):
+            sounds = [batch.sound for batch in group]
+            lines = [line for sound in sounds for line in (*sound.lines, encode(sound.commit))]
+            if any(sound.hashed.tombstones for sound in sounds):
+                lines = [line[:-1] for line in shrunk(line + b"\n" for line in lines)]
+            first = sounds[0].before.size
+            self._check_lock()
+            if position and cuts[position - 1] == first and not appender.is_empty:
+                appender.roll(first)
+            appender.stage(lines)
+            appender.append(first, may_roll=position == len(cuts))
+
+    def _cuts_in_bucket(self, log: str) -> list[int]:
+        """Return where the bucket's segments of this log begin and end. A restored store must have the same."""
+        if log not in self._cuts:
+            self._cuts[log] = []
+            if (bucket := self._folder.bucket) and (objects := bucket.objects(f"{log}.")):
+                last = bucket.uploaded(objects[max(objects)])
+                stop = last.labels.get("stop", "") if last else ""
+                firsts = [parts[1] for name in sorted(objects) if (parts := log_and_first(name))]
+                self._cuts[log] = [*firsts, *([int(stop)] if stop.isdecimal() else [])]
+        return self._cuts[log]
 
     def _check_lock(self) -> None:
         assert self._lock is not None
@@ -142,10 +167,19 @@ class FileReplica(Replica):
         for log in self.storage.logs():
             Indexer.current(self._folder, log).close()
 
+    def traces_of_erasure(self) -> list[str]:
+        bucket, marks = self._folder.bucket, self._folder.ending_in(PURGE)
+        if bucket and any(bucket.versions(f"{mark.stem}.jsonl.zst") for mark in marks):
+            return [f"{bucket.url} may still have erased records: a replica does not change its bucket."]
+        return []
+
     @contextmanager
     def promotion(self) -> Iterator[None]:
+        with self.storage.faults():
+            make_directory(self._directory)  # The store may be only in its bucket.
         with self.storage.faults(), self._daemon_lock():
             with closing(WriterLock(self._directory)):
+                self._mark()
                 for log in self.storage.logs():
                     self._cut_unfinished_write(log)
             yield

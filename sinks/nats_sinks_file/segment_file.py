@@ -2,9 +2,10 @@
 
 import io
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 if TYPE_CHECKING:
     from nats_sinks_file.frames import Frames
@@ -14,16 +15,43 @@ COMPRESSED = ".zst"
 _CHUNK_BYTES = 2**22
 
 
+class Source(Protocol):
+    """The bytes of a compressed segment, wherever they are."""
+
+    size: int
+
+    def read_at(self, size: int, offset: int) -> bytes: ...
+
+    def fileno(self) -> int: ...
+
+    def close(self) -> None: ...
+
+
+class _LocalSource(io.FileIO):
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.size = os.fstat(self.fileno()).st_size
+
+    def read_at(self, size: int, offset: int) -> bytes:
+        return os.pread(self.fileno(), size, offset)
+
+
 class SegmentFile(io.BufferedReader):
-    def __init__(self, path: Path, buffer_size: int = io.DEFAULT_BUFFER_SIZE, *, is_compressed: bool = False) -> None:
-        file = io.FileIO(path)
+    def __init__(
+        self,
+        path: Path,
+        buffer_size: int = io.DEFAULT_BUFFER_SIZE,
+        *,
+        is_compressed: bool = False,
+        source: Source | None = None,
+    ) -> None:
         self.path = path
         self.frames: Frames | None = None
         if is_compressed or path.suffix == COMPRESSED:
             from nats_sinks_file import frames
 
-            self.frames = frames.Frames(file)
-        super().__init__(self.frames or file, buffer_size)
+            self.frames = frames.Frames(source or _LocalSource(path))
+        super().__init__(self.frames or io.FileIO(path), buffer_size)
 
     @property
     def size(self) -> int:
@@ -46,6 +74,9 @@ class Segment(NamedTuple):
     first: int
     """The index of its first entry."""
     path: Path
+    is_cold: bool = False
+    """It had no local copy when it was listed."""
+    in_bucket: Callable[["Segment"], Source | None] | None = None
 
     @property
     def is_compressed(self) -> bool:
@@ -56,12 +87,12 @@ class Segment(NamedTuple):
         return self.path if self.is_compressed else self.path.with_name(self.path.name + COMPRESSED)
 
     def open(self, buffer_size: int = io.DEFAULT_BUFFER_SIZE) -> SegmentFile:
-        try:
-            return SegmentFile(self.path, buffer_size)
-        except FileNotFoundError:
-            if not self.compressed_path.exists():
-                raise
-            return SegmentFile(self.compressed_path, buffer_size)  # That was done since it was listed.
+        """Open it as it is now. It may have been compressed, dropped or fetched since it was listed."""
+        for path in self.path, self.compressed_path:
+            with suppress(FileNotFoundError):
+                return SegmentFile(path, buffer_size)
+        source = self.in_bucket(self) if self.in_bucket else None
+        return SegmentFile(self.compressed_path if source else self.path, buffer_size, source=source)
 
 
 def have_same_content(one: SegmentFile, other: SegmentFile) -> bool:

@@ -5,7 +5,7 @@ Every entry line carries its index, so an entry is found by bisection and no off
 
 import re
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from functools import partial
 from io import BytesIO
 from itertools import pairwise
@@ -15,7 +15,9 @@ from nats_sinks.ledger.commit import COMMIT_PREFIX, Commit, decode_commit
 from nats_sinks.records.record import Entry, decode_entry
 from nats_sinks.store import runs
 from nats_sinks.store.storage import END, RawBatch
-from nats_sinks_file.folder import Folder, is_segment_name, plain_name
+from nats_sinks_file.cold.outline import Outline, Seen, deliveries_of
+from nats_sinks_file.cold.stub import stub_name
+from nats_sinks_file.folder import Folder, is_segment_name, stem_of
 from nats_sinks_file.segment_file import Segment, SegmentFile
 
 MAX_LINE_BYTES = 2**28
@@ -106,6 +108,14 @@ def _seek_entry(file: SegmentFile, index: int) -> int:
     return file.seek(low)
 
 
+def commit_in(file: SegmentFile, index: int | None) -> Commit | None:
+    """Return the segment's last sound commit line before the entry `index`, or of all."""
+    for commit, _ in commits_backwards(file, file.size if index is None else _seek_entry(file, index)):
+        if commit and (index is None or commit.size <= index):
+            return commit
+    return None
+
+
 class LogFiles:
     """The segments of one log, as they were when this was made. Making it costs nothing for each of them."""
 
@@ -133,14 +143,43 @@ class LogFiles:
 
     def sealed_names(self) -> set[str]:
         """Return the files of all segments but the last."""
-        low, high = plain_name(self.log, 0), plain_name(self.log, self.firsts[-1] if self.firsts else 0)
+        low, high = stem_of(self.log, 0), stem_of(self.log, self.firsts[-1] if self.firsts else 0)
         return {name for name in self.listing.names if low <= name < high and is_segment_name(name)}
 
     def entries(self, start: int, stop: int) -> Iterator[Entry]:
         return filter(None, map(decode_entry, self.lines(start, stop)))
 
+    def _outline(self, segment: Segment) -> Outline | None:
+        """Return what stands in for a segment that is only in the bucket."""
+        cold = self.folder.cold_segment(segment) if segment.is_cold else None
+        return cold.outline if cold else None
+
+    def _parts(self, start: int, stop: int) -> Iterator[tuple[int, int, Outline | None]]:
+        """Cut a span of entries at its segments."""
+        for position, segment in enumerate(self.within(start, stop), self._position(start)):
+            following = self.firsts[position + 1] if position + 1 < len(self.firsts) else END
+            yield max(start, segment.first), min(stop, following), self._outline(segment)
+
+    def deliveries(self, start: int, stop: int) -> Iterator[Seen]:
+        for low, high, outline in self._parts(start, stop):
+            known = outline.deliveries(low, high) if outline else None
+            yield from deliveries_of(self.entries(low, high)) if known is None else known
+
+    def narrowed_to_notices(self, start: int, stop: int, kinds: Collection[str]) -> Iterator[tuple[int, int]]:
+        """Yield parts of a span that hold its notices of these kinds. In an outline, each is a part of its own."""
+        for low, high, outline in self._parts(start, stop) if self.folder.bucket else ():
+            if outline:
+                if start < low:
+                    yield start, low
+                yield from ((at, at + 1) for at, kind in outline.kinds.items() if low <= at < high and kind in kinds)
+                start = high
+        if start < stop:
+            yield start, stop
+
     def stop_of(self, segment: Segment) -> int:
         """Return the size of the log at the segment's last commit."""
+        if (outline := self._outline(segment)) and outline.last_commit:
+            return outline.last_commit.size
         with segment.open() as file:
             last, _ = next(commits_backwards(file, file.size), (None, 0))
         return last.size if last else segment.first
@@ -157,18 +196,27 @@ class LogFiles:
         """The last sound commit line before the entry `index`, or of all."""
         count = self._position(END if index is None else index) + 1 if self.firsts else 0
         for segment in map(self._at, reversed(range(count))):
-            with segment.open() as file:
-                end = file.size if index is None else _seek_entry(file, index)
-                for commit, _ in commits_backwards(file, end):
-                    if commit and (index is None or commit.size <= index):
-                        return commit
+            is_known, commit = segment.is_cold and index == segment.first, None
+            if not is_known and (outline := self._outline(segment)):
+                is_known, commit = outline.commit_before(END if index is None else index)
+            if not is_known:
+                with segment.open() as file:
+                    commit = commit_in(file, index)
+            if commit:
+                return commit
         return None
 
-    def batches(self, start: int = 0) -> Iterator[RawBatch]:
+    def batches(self, start: int = 0, stop: int = END) -> Iterator[RawBatch]:
+        """Those that begin from `stop` on may be left out."""
+        first = self.segment_of(start) if self.firsts and stop != END else None
+        outline = self._outline(first) if first else None
+        if first and outline and (batch := outline.notice_batch(start, stop, stub_name(first.path.name))):
+            yield batch
+            return
         for segment in self.within(start):
             with segment.open(_READ_BYTES) as file:
                 offset = _seek_entry(file, start) if start > segment.first else 0
-                yield from _batches_in(file, file.path.name, None if offset else 1, start)
+                yield from batches_in(file, file.path.name, None if offset else 1, start)
 
     def lines(self, start: int, stop: int) -> Iterator[bytes]:
         """The entry lines from `start` up to `stop`, with their line ends."""
@@ -190,7 +238,7 @@ class LogFiles:
                             yield line
 
 
-def _batches_in(file: SegmentFile, name: str, number: int | None, start: int) -> Iterator[RawBatch]:
+def batches_in(file: SegmentFile, name: str, number: int | None, start: int) -> Iterator[RawBatch]:
     lines: list[bytes] = []
     size = unpacked = 0
     while line := file.readline(_READ_BYTES):

@@ -5,6 +5,7 @@ import logging
 import os
 import shutil
 import sqlite3
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -13,8 +14,11 @@ from pathlib import Path
 from nats_sinks.common import ranges
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.ledger.commit import Commit
-from nats_sinks.records.record import Notice, Ref, count_statuses, is_replay
-from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Space, Span, Storage, Subtrees
+from nats_sinks.records.record import Ref, count_statuses
+from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Space, Span, Storage, Subtrees, UploadLag
+from nats_sinks_file.cold.bucket import Bucket
+from nats_sinks_file.cold.stub import PURGE
+from nats_sinks_file.cold.tier import waiting_segments
 from nats_sinks_file.compression import differing_twins
 from nats_sinks_file.crosscheck import IndexCheck
 from nats_sinks_file.folder import Folder, segment_at
@@ -28,9 +32,12 @@ from nats_sinks_file.index import (
     index_path,
 )
 from nats_sinks_file.indexer import Indexer, matches_log
+from nats_sinks_file.options import FileOptions
 from nats_sinks_file.segments import LogFiles
 
 REPLICA_MARK = "replica"
+
+_STATS_FOR_LAG = 100
 
 logger = logging.getLogger(__name__)
 
@@ -38,8 +45,9 @@ logger = logging.getLogger(__name__)
 class FileStorage(Storage):
     subtree_height = BLOCK_HEIGHT
 
-    def __init__(self, directory: Path) -> None:
-        self.directory, self.folder = directory, Folder(directory)
+    def __init__(self, options: FileOptions) -> None:
+        self.directory = options.directory
+        self.folder = Folder(options.directory, Bucket(options.cold) if options.cold else None)
         self.live_indexes: dict[str, Indexer] = {}
         """A writer's own, which have what is not saved yet."""
         self._listings: dict[str, LogFiles] = {}
@@ -50,11 +58,11 @@ class FileStorage(Storage):
     @contextmanager
     def faults(self) -> Iterator[None]:
         try:
-            yield
-        except (OSError, sqlite3.Error) as error:
+            with self.folder.faults():
+                yield
+        except StoreUnavailable:
             self._listings.clear()
-            advice = "Check that it is mounted, has space, and that this user may use it"
-            raise StoreUnavailable(f"Cannot use the store {self.directory}: {error}. {advice}.") from error
+            raise
 
     # Where it is
 
@@ -79,11 +87,11 @@ class FileStorage(Storage):
 
     def is_replica(self) -> bool:
         with self.faults():
-            return (self.directory / REPLICA_MARK).exists()
+            return (self.directory / REPLICA_MARK).exists() or self.folder.is_bucket_alone()
 
     def space(self) -> Space | None:
         with self.faults():
-            if not self.directory.exists():
+            if not self.directory.exists() or self.folder.is_bucket_alone():
                 return None
             known: dict[str, int] = {}
             for log in self.logs():
@@ -96,6 +104,17 @@ class FileStorage(Storage):
                     used += (self.directory / name).stat().st_size
             return Space(used, shutil.disk_usage(self.directory).free)
 
+    def upload_lag(self) -> UploadLag | None:
+        with self.faults():
+            if not (self.folder.bucket and self.directory.exists()) or self.is_replica():
+                return None
+            waiting, oldest = waiting_segments(self.folder), time.time()
+            for segment in waiting[:_STATS_FOR_LAG]:
+                with suppress(FileNotFoundError):
+                    oldest = min(oldest, segment.path.stat().st_mtime)
+            seconds = round(time.time() - oldest, 1)
+            return UploadLag(self.folder.bucket.url, len(waiting), seconds, len(self.folder.ending_in(PURGE)))
+
     # The logs
 
     def _files(self, log: str, up_to: int = END) -> LogFiles:
@@ -107,22 +126,25 @@ class FileStorage(Storage):
 
     def exists(self) -> bool:
         with self.faults():
-            return self.directory.exists()
+            return self.folder.exists()
 
     def logs(self) -> list[str]:
         self._listings.clear()
         with self.faults():
-            return self.folder.log_ids() if self.directory.exists() else []
+            return self.folder.log_ids() if self.folder.exists() else []
 
     def head(self, log: str) -> Commit | None:
         with self.faults():
-            if not (self.directory.exists() and (last := (files := self._files(log)).last)):
+            if not (self.folder.exists() and (last := (files := self._files(log)).last)):
                 return None
             head = files.commit_before()
+            if last.is_cold:
+                return head
             # The writer may not have synced it yet. Read-only media refuse, and need no sync.
             with last.open() as file:
                 try:
-                    os.fsync(file.fileno())
+                    if not file.frames:
+                        os.fsync(file.fileno())
                 except OSError as error:
                     if error.errno not in (errno.EROFS, errno.EINVAL):
                         raise
@@ -130,11 +152,11 @@ class FileStorage(Storage):
 
     def commit_before(self, log: str, index: int) -> Commit | None:
         with self.faults():
-            return self._files(log, index).commit_before(index) if self.directory.exists() else None
+            return self._files(log, index).commit_before(index) if self.folder.exists() else None
 
     def batches(self, log: str, start: int = 0, stop: int = END) -> Iterator[RawBatch]:
         with self.faults():
-            yield from self._files(log, stop).batches(start)
+            yield from self._files(log, stop).batches(start, stop)
 
     def lines(self, span: Span) -> list[bytes]:
         with self.faults():
@@ -189,7 +211,10 @@ class FileStorage(Storage):
             return (block for kind in kinds for block in index.notice_blocks(progress, kind, start, stop))
 
         for span in [within] if within else [Span(log, 0, END) for log in self.logs()]:
-            yield from self._spans(span, blocks)
+            for log, start, stop in self._spans(span, blocks):
+                with self.faults():
+                    parts = list(self._files(log, stop).narrowed_to_notices(start, stop, kinds))
+                yield from (Span(log, *part) for part in parts)
 
     def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
         def blocks(index: Index, progress: Progress, start: int, stop: int) -> Iterator[int]:
@@ -203,11 +228,15 @@ class FileStorage(Storage):
             for log in self.logs():
                 size = head.size if (head := self.head(log)) else 0
                 for _, start, stop in self._spans(Span(log, 0, size), blocks):
-                    for entry in self._files(log, stop).entries(start, stop):
-                        if isinstance(entry, Notice) or entry.stream != stream or is_replay(entry):
-                            continue
-                        if first <= entry.stream_sequence <= last:
-                            yield Arrival(log, entry.log_index, entry.stream_sequence, entry.jetstream_at_ns)
+                    for each in self._files(log, stop).deliveries(start, stop):
+                        if each.stream == stream and first <= each.sequence <= last and not each.is_replay:
+                            yield Arrival(log, each.log_index, each.sequence, each.latest_ns)
+
+    def published_between(self, arrival: Arrival) -> tuple[int, int]:
+        with self.faults():
+            for each in self._files(arrival.log).deliveries(arrival.log_index, arrival.log_index + 1):
+                return each.earliest_ns, each.latest_ns
+        return arrival.jetstream_at_ns, arrival.jetstream_at_ns
 
     def stored_before(self, log: str, time_ns: int) -> list[Span]:
         with self.faults():
@@ -239,7 +268,7 @@ class FileStorage(Storage):
             yield Span(log, first, last + 1)
 
     def _warn_of_index(self, log: str, error: sqlite3.Error) -> None:
-        if log not in self._warned:
+        if log not in self._warned and not self.folder.is_bucket_alone():
             logger.warning("Reading all of log %s, as its index cannot be used: %s. %s.", log, error, REBUILD_ADVICE)
             self._warned.add(log)
 
@@ -270,6 +299,6 @@ class FileStorage(Storage):
 
     def strays(self) -> list[str]:
         with self.faults():
-            if not self.directory.exists():
+            if not self.folder.exists():
                 return []
             return [str(path) for path in (*self.folder.strays(), *differing_twins(self.folder))]

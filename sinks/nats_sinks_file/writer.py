@@ -10,7 +10,7 @@ from nats_sinks.common.strictjson import encode
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.ledger.note import Checkpoint
 from nats_sinks.records.batch import Batch
-from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, Tombstone, published_between
+from nats_sinks.records.record import DeliveryId, Notice, Ref
 from nats_sinks.store.chain import Chain, new_log_id
 from nats_sinks.store.checks import contradiction
 from nats_sinks.store.continuity import Break, Consent, Continuity
@@ -18,9 +18,10 @@ from nats_sinks.store.destination import Appended
 from nats_sinks.store.identity import new_store_id
 from nats_sinks.store.log import Erasure, Log
 from nats_sinks.store.storage import END
-from nats_sinks.store.verdicts import Earlier, Holder, Known, Sought, identities_of, outcome_of, settle
+from nats_sinks.store.verdicts import Earlier, Holder, Known, Sought, identities_of, settle
 from nats_sinks_file import compression, eraser, recovery
 from nats_sinks_file.appender import Appender
+from nats_sinks_file.cold.outline import Seen
 from nats_sinks_file.index import BLOCK, SEQUENCE_GROUP
 from nats_sinks_file.indexer import Indexer, is_passing, remove_index
 from nats_sinks_file.locks import WriterLock
@@ -162,21 +163,20 @@ class Writer:
         found = self._deliveries({(stream, sequence // SEQUENCE_GROUP) for stream, sequence in wanted.sequences})
         # In log order, so that a replay wins over the record that it supersedes.
         return {
-            delivery: Earlier(Ref(log, entry.log_index), outcome_of(entry))
-            for log, entry in found
-            for delivery in wanted.within(entry.stream, entry.stream_sequence, *published_between(entry))
+            delivery: Earlier(Ref(log, seen.log_index), seen.outcome)
+            for log, seen in found
+            for delivery in wanted.within(seen.stream, seen.sequence, seen.earliest_ns, seen.latest_ns)
         }
 
-    def _deliveries(self, groups: set[tuple[str, int]]) -> Iterator[tuple[str, Record | Tombstone]]:
+    def _deliveries(self, groups: set[tuple[str, int]]) -> Iterator[tuple[str, Seen]]:
         """Yield, in order, the messages of every block that has one of these streams and groups of sequences."""
         with self._index_faults():
             for log, index in self._indexes.items():
                 size, files = index.done.size, LogFiles(self._folder, log)
                 blocks = {block for group in groups for block in index.delivery_blocks(index.done, *group)}
                 for first, last in ranges.from_numbers(blocks):
-                    for entry in files.entries(first * BLOCK, min((last + 1) * BLOCK, size)):
-                        if not isinstance(entry, Notice):
-                            yield log, entry
+                    for seen in files.deliveries(first * BLOCK, min((last + 1) * BLOCK, size)):
+                        yield log, seen
 
     def _holders(self, identities: list[str]) -> dict[str, Holder]:
         if not identities:

@@ -50,7 +50,13 @@ def test_the_core_imports_no_sink():
 
 @pytest.mark.parametrize(
     ("library", "home"),
-    [("nats", "jetstream/"), ("oracledb", "oracle.py"), ("psycopg", "postgres.py"), ("click", "cli/")],
+    [
+        ("nats", "jetstream/"),
+        ("oracledb", "oracle.py"),
+        ("psycopg", "postgres.py"),
+        ("click", "cli/"),
+        ("boto3", "bucket.py"),
+    ],
 )
 def test_a_library_is_known_in_one_place_only(library, home):
     users = [

@@ -177,3 +177,15 @@ def test_a_compressed_store_is_copied_to_a_compressed_replica(filled):
     invoke("copy", filled.path, replica)
     assert invoke("export", replica).stdout == run(filled, "export").stdout
     invoke("verify", replica)
+
+
+def test_duckdb_reads_compressed_segments_as_json_lines(filled):
+    import duckdb
+
+    run(filled, "archive")
+    database = duckdb.connect(config={"autoinstall_known_extensions": False, "threads": 1})
+    query = (
+        "SELECT count(*), sum((json->>'$.payload.n')::INTEGER) FROM read_ndjson_objects(?) WHERE json->>'status' = ?"
+    )
+    found = database.execute(query, [f"{filled.store}/*.jsonl.zst", "stored"]).fetchone()
+    assert found == (len(MESSAGES) + 1, sum(range(len(MESSAGES))))

@@ -76,6 +76,19 @@ def postgres_binaries(at_least):
     return _installed("postgresql-18", commands) / "bin"
 
 
+def minio():
+    """The path of MinIO's server: the system's, else conda-forge's."""
+
+    def commands(target):
+        if not shutil.which("micromamba"):
+            unavailable("needs minio, or micromamba to install it from conda-forge")
+        return [
+            ["micromamba", "create", "-qy", "-p", target, "--override-channels", "-c", "conda-forge", "minio-server"]
+        ]
+
+    return shutil.which("minio") or _installed("minio", commands) / "bin/minio"
+
+
 def mirror_python():
     """A Python that has seerdb-mirror, whose dependencies must stay out of the product's environment."""
 

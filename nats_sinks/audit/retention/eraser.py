@@ -93,6 +93,7 @@ class Eraser:
 
     def erase(self, batch: Sequence[Message], judged_under: Collection[str], grounds: dict[str, Any]) -> None:
         """Erase messages that none of the holds `judged_under` covers, unless a newer one does."""
+        self._store.log.prepare_erasure(Ref(each.log, each.item.log_index) for one in batch for each in one.records)
         with self._locked() as reader:
             holds = self.book.active_holds()
             if newer := [hold.scope for hold in holds if hold.id not in judged_under]:

@@ -1,0 +1,1 @@
+"""The cold tier: sealed segments and artifacts in a bucket, under object lock."""
