@@ -1,9 +1,9 @@
 """The Log contract, over a directory: holds the daemon's lock, and opens a Writer whenever it has none."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from itertools import groupby
 from operator import attrgetter
-from contextlib import closing, contextmanager, suppress
 
 from nats_sinks.common.durable import make_directory
 from nats_sinks.common.writable import require_writable_directory, require_writable_file
@@ -20,7 +20,7 @@ from nats_sinks_file.cold.restore import Restorer
 from nats_sinks_file.cold.stub import PURGE, read_pin
 from nats_sinks_file.cold.tier import FileColdTier, waiting_segments
 from nats_sinks_file.compression import BackgroundCompression, Copy, uncompressed_segments
-from nats_sinks_file.index import BLOCK, lookup_keys
+from nats_sinks_file.index import lookup_keys
 from nats_sinks_file.locks import Lock, WriterLock, refuse_root_in_others_store
 from nats_sinks_file.options import FileOptions
 from nats_sinks_file.segment_file import Segment

@@ -21,9 +21,9 @@ from nats_sinks_file.cold.bucket import Gone
 from nats_sinks_file.cold.stub import END_OF, PURGE, STUB, Pin, beside, read_pin, require_bucket_of
 from nats_sinks_file.folder import Folder
 from nats_sinks_file.index import BLOCK
-from nats_sinks_file.segments import LogFiles
 from nats_sinks_file.locks import Lock
 from nats_sinks_file.segment_file import Segment
+from nats_sinks_file.segments import LogFiles
 
 _ATTEMPTS = 5
 

@@ -25,7 +25,7 @@ from nats_sinks.store.cold import ColdTier
 from nats_sinks.store.storage import END
 from nats_sinks_file import compression
 from nats_sinks_file.cold.artifacts import MARK_PREFIX, ColdArtifacts, object_name
-from nats_sinks_file.cold.bucket import Bucket, Gone, Upload, Version, require_driver, sha256_of
+from nats_sinks_file.cold.bucket import Bucket, Upload, Version, require_driver, sha256_of
 from nats_sinks_file.cold.local import LocalFiles
 from nats_sinks_file.cold.outline import Outliner
 from nats_sinks_file.cold.stub import (
