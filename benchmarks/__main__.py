@@ -9,7 +9,7 @@ from typing import Any
 import click
 import orjson
 
-from benchmarks import BenchmarkError, compression, drain, latency, report, scale, store, survey
+from benchmarks import BenchmarkError, compression, drain, latency, report, scale, sources, store, survey
 from benchmarks.contenders import CONTENDERS, US
 from benchmarks.features import ALL_SHAPES
 from benchmarks.shapes import SHAPES, Shape
@@ -149,6 +149,35 @@ def postgres_command(dsn: str, messages: int, rounds: int, rows: int, scratch: s
             _print(f"Medians of {rounds} round(s)", report.table(medians))
         if rows:
             _print(f"Lineage at {rows:,} rows", postgres.lineage(dsn, rows, directory))
+
+
+@main.command("partitions", params=[_scratch_option()])
+@click.option("--dsn", required=True, help="A database in which to make tables. They are dropped afterwards.")
+@click.option("--messages", type=click.IntRange(0), default=200_000, help="Backlog length; 0 skips ingest and erasure.")
+@click.option("--rows", type=click.IntRange(0), default=500_000, help="The smaller table's size; 0 skips the commands.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Turns for each layout and command.")
+def partitions_command(dsn: str, messages: int, rows: int, rounds: int, scratch: str) -> None:
+    """Drain and erase on PostgreSQL with and without partitions, then time commands at ten times the rows."""
+    from benchmarks import partitions  # The driver is an extra.
+
+    with _workspace(scratch, partitions.Error) as directory:
+        if messages:
+            medians = partitions.ingest_and_erase(dsn, messages, rounds, directory)
+            _print(f"Medians of {rounds} round(s)", report.table(medians, "Layout"))
+        if rows:
+            _print(
+                f"{rows:,} rows and ten times that",
+                report.table(partitions.growth(dsn, rows, rounds, directory), "Work"),
+            )
+
+
+@main.command("sources", params=[_scratch_option()])
+@click.option("--messages", type=click.IntRange(30_000), default=1_000_000, help="Backlog length, over all sources.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Turns for each layout.")
+def sources_command(messages: int, rounds: int, scratch: str) -> None:
+    """Drain three sources into two stores, beside one into one. Then measure fairness and a rate budget."""
+    with _workspace(scratch) as directory:
+        _print(f"Medians of {rounds} round(s)", report.table(sources.run(messages, rounds, directory), "Work"))
 
 
 @main.command("oracle", params=[_scratch_option()])

@@ -1,6 +1,7 @@
 """Fills a file store with the records that the daemon would write, without a server."""
 
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
@@ -17,7 +18,7 @@ from nats_sinks.store.plugins import open_store
 _GROUP = 128  # as the daemon admits them
 
 
-def fill(job: Job, total: int, bodies: int = 1_000) -> None:
+def fill(job: Job, total: int, bodies: int = 1_000, published_ns: Callable[[int], int] | None = None) -> None:
     """From `job.earlier` records up to `total`."""
     # Bodies repeat, which saves time: no lookup or identity of the default config comes from one.
     body = cache(job.shape.body)
@@ -30,7 +31,7 @@ def fill(job: Job, total: int, bodies: int = 1_000) -> None:
             thread.submit(log.start).result()
             writing = None
             for first in range(job.earlier, total, step):
-                batch = _batch(job, admission, log.derive, range(first, min(first + step, total)))
+                batch = _batch(job, admission, log.derive, range(first, min(first + step, total)), published_ns)
                 if writing:
                     writing.result()
                 writing = thread.submit(_write, log, batch)
@@ -46,7 +47,9 @@ def _write(log: Log, batch: Batch) -> None:
     log.tick()  # its housekeeping, which the daemon also calls for
 
 
-def _batch(job: Job, admission: Admission, derive: Derive, numbers: range) -> Batch:
+def _batch(
+    job: Job, admission: Admission, derive: Derive, numbers: range, published_ns: Callable[[int], int] | None
+) -> Batch:
     batch = Batch()
     for start in range(0, len(numbers), _GROUP):
         now = time.time_ns()
@@ -54,5 +57,8 @@ def _batch(job: Job, admission: Admission, derive: Derive, numbers: range) -> Ba
             Delivery(*job.shape.message(number, job.size), STREAM, number + 1, now, CONSUMER, number + 1, now)
             for number in numbers[start : start + _GROUP]
         ]
+        if published_ns:
+            for delivery in group:
+                delivery.jetstream_at_ns = published_ns(delivery.stream_sequence - 1)
         batch.extend(Batch.of(admission.admit_all(group), derive, group))
     return batch
