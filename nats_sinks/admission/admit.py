@@ -3,6 +3,7 @@
 import os
 import struct
 from collections.abc import Sequence
+from functools import partial
 from hashlib import sha256
 from itertools import chain, compress, repeat
 from typing import NamedTuple
@@ -12,6 +13,7 @@ from msgspec.structs import replace
 
 from nats_sinks.admission import policy
 from nats_sinks.admission.contents import Contents
+from nats_sinks.admission.context import is_structured, read_structured
 from nats_sinks.admission.encryption import Encryptor, Keyring, blind_value
 from nats_sinks.admission.findings import Findings
 from nats_sinks.admission.identity import content_digest, identity_digest, strategy_for
@@ -110,6 +112,9 @@ class Admission:
             return self._excluded(delivery, exclusion)
         digest = sha256(delivery.body).hexdigest()
         verified = verify(envelope, digest) if verify and not envelope.rejection else None
+        # After the signature, which covers the body already.
+        if (content_type := envelope.known_headers.get("content_type")) and is_structured(content_type):
+            read_structured(envelope, partial(blind_value, self._digest_key) if encryptor else None)
         if rules:
             policy.check_requirements(rules, envelope, self.profiles.named_by)
         metadata = envelope.mission_metadata

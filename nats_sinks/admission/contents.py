@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec import Raw
 
+from nats_sinks.admission.context import is_structured
 from nats_sinks.common.strictjson import NOT_JSON
 from nats_sinks.config.metadata import MissionMetadataConfig
 from nats_sinks.records.envelope import NatsEnvelope, header_pairs
@@ -83,6 +84,11 @@ class Contents:
         if self._config.enabled and (self._is_rejected or not texts):
             texts += self.header(self._config.header)
         return [value for value in map(_parsed, texts) if type(value) is dict]
+
+    @cached_property
+    def is_cloud_event(self) -> bool:
+        """Whether the body is a CloudEvent in structured mode."""
+        return b"cloudevents" in self.header_block.lower() and any(map(is_structured, self.header("Content-Type")[:1]))
 
     @property
     def has_unparsed_metadata(self) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable
 from contextlib import suppress
 
+from nats_sinks.admission.context import ATTRIBUTES
 from nats_sinks.common.memo import Memo
 from nats_sinks.config.model import Config
 from nats_sinks.errors import ConfigError
@@ -22,9 +23,9 @@ _FIXED = {
     "nats-sinks-authenticity-algorithm": "signature_algorithm",
     "nats-sinks-authenticity-key-id": "signature_key_id",
     "nats-sinks-authenticity-signature": "signature",
-    **{
-        name: name.replace("-", "_") for name in ("ce-id", "ce-source", "ce-time", "ce-correlationid", "ce-causationid")
-    },
+    **{f"ce-{name}": f"ce_{name}" for name in ATTRIBUTES},
+    "content-type": "content_type",
+    "nats-sequence": "republished",
     "traceparent": "traceparent",
 }
 

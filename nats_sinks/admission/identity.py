@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from hashlib import sha256
 from typing import Any
-from urllib.parse import unquote
 
 import msgspec
 
@@ -24,10 +23,7 @@ _canonical = msgspec.json.Encoder(order="sorted").encode
 def _by_message_id(envelope: NatsEnvelope, digest: str, findings: Findings | None) -> Identity | None:
     if envelope.message_id is None:
         return None
-    # A CloudEvents id is unique only within its source.
-    headers = envelope.known_headers
-    source = None if "message_id" in headers else headers.get("ce_source")
-    return ["message_id", envelope.message_id, source and unquote(source, errors="backslashreplace")], False
+    return ["message_id", envelope.message_id, envelope.event_source], False
 
 
 def strategy_for(config: IdempotencyConfig) -> Strategy | None:

@@ -5,6 +5,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from nats_sinks.admission.contents import Contents
+from nats_sinks.admission.context import EVENT_IDS
 from nats_sinks.admission.lineage import BUILT_IN_FIELDS, FIXED_FIELDS, MAX_LINEAGE_VALUES, as_ids, ids_in
 from nats_sinks.admission.profiles import Profiles
 from nats_sinks.common.strictjson import encode
@@ -13,6 +14,7 @@ from nats_sinks.records.fieldpath import FieldPath
 
 # Raise it whenever the same message and profiles give other values, so that older indexes are not relied on.
 _VERSION = 2
+_IN_EVENTS = {field: FieldPath(f"body.{name}") for name, field in EVENT_IDS.items()}
 
 
 class Source(NamedTuple):
@@ -36,6 +38,8 @@ class LineageRules:
 
     def sources(self, contents: Contents, field: str | None = None) -> Iterator[Source]:
         """Yield what the profiles declare for a message. Under an unknown version, every known one counts."""
+        if field in (None, *_IN_EVENTS) and contents.is_cloud_event:
+            yield from (Source(name, path, None) for name, path in _IN_EVENTS.items() if field in (None, name))
         for metadata in contents.metadata:
             applied = [(profile, part) for profile, part, _ in self.profiles.applying_to(metadata)]
             if self.profiles.named_by(metadata) is None:
@@ -55,7 +59,8 @@ class LineageRules:
         return any(name is not None and not self.profiles.versions_of(name) for name in names)
 
     def may_read_body(self, field: str) -> bool:
-        return any(name == field and path.in_body for profile in self.profiles.all for name, path in profile.lineage)
+        paths = (path for profile in self.profiles.all for name, path in profile.lineage if name == field)
+        return field in (*_IN_EVENTS, "trace_id") or any(path.in_body for path in paths)
 
     def digests(self) -> dict[str, str]:
         """Return, for each field, a digest of all that decides its values."""
@@ -67,5 +72,7 @@ class LineageRules:
         paths = sorted(
             encode((each.name, each.version, each.embedded_as, each.lineage.get(field))) for each in versions
         )
+        if field in _IN_EVENTS:
+            paths.append(_IN_EVENTS[field].text.encode())
         header = self._config.header.lower() if self._config.enabled else None
         return sha256(encode((_VERSION, header, paths))).hexdigest()[:16]

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 import msgspec
 from msgspec import Raw
 
+from nats_sinks.admission.context import CONTEXT_HEADERS, read_context
 from nats_sinks.admission.headers import HeaderReader
-from nats_sinks.admission.lineage import CONTEXT_HEADERS, ids_in, read_context, single_ids
+from nats_sinks.admission.lineage import ids_in, single_ids
 from nats_sinks.common import subjects
 from nats_sinks.common.memo import Memo
 from nats_sinks.common.strictjson import decode_objects, encode

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from functools import cache
 
 from nats_sinks.admission.contents import Contents
+from nats_sinks.admission.context import ANY_HIDDEN_ID
 from nats_sinks.admission.lineage import BUILT_IN_FIELDS, FIXED_FIELDS, ids_in
 from nats_sinks.audit.keys import Locked, ReaderKeys
 from nats_sinks.audit.probe import Probe, scalars
@@ -34,6 +35,10 @@ def plain_values(path: str, record: Record, contents: Contents, keys: ReaderKeys
     return values
 
 
+def _has_hidden_id(record: Record) -> bool:
+    return ANY_HIDDEN_ID in record.values("message_id")[1:]
+
+
 def lines_with(needles: list[bytes], lines: list[bytes]) -> list[bytes]:
     """Return the lines that have one of the needles."""
     if len(needles) == 1:
@@ -57,6 +62,9 @@ class Matcher:
             path: frozenset(each for value in self._wanted[path] for each in keys.spellings(value))
             for path in self._drawn
         }
+        if "message_id" in self._wanted:  # That of an encrypted CloudEvent is kept as its digest.
+            spellings = frozenset(each for value in self._wanted["message_id"] for each in keys.spellings(value))
+            self._spellings["message_id"] = spellings
         self._probes = {
             path: Probe(path, wanted)
             for path, wanted in self._wanted.items()
@@ -68,7 +76,9 @@ class Matcher:
             each.encode() for path, spellings in self._spellings.items() for each in spellings - self._wanted[path]
         ]
         self._may_read_body = any(
-            path.startswith("body.") or (path in self._drawn and keys.rules.may_read_body(self._drawn[path]))
+            path == "message_id"
+            or path.startswith("body.")
+            or (path in self._drawn and keys.rules.may_read_body(self._drawn[path]))
             for path in selection.where
         )
 
@@ -129,6 +139,10 @@ class Matcher:
         wanted = self._wanted[path]
         if path in self._drawn:
             return self._has_lineage(path, log, record, contents)
+        if path == "message_id":
+            if self._keys.digest_key is None and _has_hidden_id(record) and record.message_id not in wanted:
+                return not wanted.isdisjoint(scalars(field_path("body.id").all({"body": contents.body})))
+            return record.message_id in self._spellings[path]
         if path.startswith("body."):
             return not wanted.isdisjoint(scalars(field_path(path).all({"body": contents.body})))
         if path.startswith("metadata."):

@@ -7,6 +7,7 @@ from functools import cached_property
 from itertools import chain
 from operator import itemgetter
 
+from nats_sinks.admission.context import ANY_HIDDEN_ID
 from nats_sinks.admission.lineage import FIXED_FIELDS
 from nats_sinks.audit.keys import Locked, ReaderKeys
 from nats_sinks.audit.matching import Matcher, lines_with
@@ -154,8 +155,10 @@ class Search:
             values, needles = [ANY_QUARANTINE], [b'"status":"quarantined"']
         else:
             values = list(selection.where[lineage_path(field)])
-            if field not in FIXED_FIELDS:
+            if field == "message_id" or field not in FIXED_FIELDS:
                 values = [each for value in values for each in self.keys.spellings(value)]
+            if field == "message_id" and self.keys.digest_key is None:
+                values.append(ANY_HIDDEN_ID)
             needles = [encode(value) for value in values]
         wanted = set(values)
         for log, lines in self.reader.candidates(field, values, after, matcher.pushed_down):

@@ -1,6 +1,5 @@
 """Arguments and options that several commands share."""
 
-import re
 import time
 from collections.abc import Callable
 from functools import wraps
@@ -40,7 +39,6 @@ class Parsed(click.ParamType):  # type: ignore[type-arg, unused-ignore]
 
 
 def _moment(text: str) -> int:
-    text = re.sub(r"\s*UTC$", "Z", text.strip(), flags=re.IGNORECASE)
     try:
         return parse_time(text)
     except ValueError:

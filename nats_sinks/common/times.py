@@ -5,7 +5,17 @@ from datetime import UTC, datetime, timedelta
 
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
-_BELOW_MICROSECONDS = re.compile(r"[.,][0-9]{6}([0-9]{1,3})")
+_MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
+# `fromisoformat` alone takes any character between the date and the time, and so reads many numbers as dates.
+_ISO = re.compile(
+    r"(\d{4}-\d\d-\d\d|\d{4}/\d\d/\d\d|\d{8}|\d{4}-W\d\d-\d|\d{4}W\d{3})"
+    r"(?:[T ](\d\d(?::\d\d){0,2}|\d{4}|\d{6})(?:[.,](\d+))?"
+    r"(?: ?(?:Z|UTC|GMT)| ?([+-]\d\d(?::?[0-5]\d)?)(?: [A-Z]{3,5}|\[[A-Z_/+0-9-]+\])?)?| ?UTC|Z)?",
+    re.ASCII,
+)
+_MAIL = re.compile(rf"(?:[A-Z]{{3}}, )?(\d\d?) ({'|'.join(_MONTHS)}) (\d{{4}}) (\d\d:.+)", re.ASCII)
+_EPOCH_COUNT = re.compile(r"([1-4]\d{9}(?:\d{3}){0,3})(?:\.(\d+))?", re.ASCII)
+_LOOKS_LIKE_A_DATE = re.compile(r"(19[7-9]|2[01]\d)\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])")
 _DURATION = re.compile(r"([0-9]{1,12}(?:\.[0-9]+)?) ?([a-zA-Z]+)")
 _DAY = 86_400
 # Months and years are as long as they can be, so that nothing is kept too briefly.
@@ -22,14 +32,32 @@ _UNIT_SECONDS = {name: seconds for short, word, seconds in _UNITS for name in (s
 
 
 def parse_time(text: str) -> int:
-    """Read ISO 8601, as UTC if it has no zone. Raises ValueError, also outside the years 1678 to 2261."""
-    moment = datetime.fromisoformat(text.upper())
+    """Read a time, as UTC if it has no zone. Raises ValueError for whatever could mean another instant.
+
+    It takes ISO 8601, the dates of HTTP and mail, and the epoch's seconds, milli-, micro- or nanoseconds.
+    """
+    text = text.strip().upper()
+    if epoch := _EPOCH_COUNT.fullmatch(text):
+        return _from_epoch_count(epoch[1], epoch[2] or "")
+    if mail := _MAIL.fullmatch(text):
+        day, month, year, rest = mail.groups()
+        text = f"{year}-{_MONTHS.index(month) + 1:02}-{day:0>2} {rest}"
+    if not (parts := _ISO.fullmatch(text)):
+        raise ValueError("it is no time that can be read in one way only")
+    date, clock, fraction, offset = parts.groups("")
+    moment = datetime.fromisoformat(f"{date.replace('/', '-')}T{clock or '00'}{offset or 'Z'}")
     if not 1678 <= moment.year <= 2261:  # What a signed 64-bit column holds.
         raise ValueError("the year is out of range")
-    if moment.tzinfo is None:
-        moment = moment.replace(tzinfo=UTC)
-    rest = _BELOW_MICROSECONDS.search(text)
-    return (moment - _EPOCH) // _MICROSECOND * 1000 + (int(rest[1].ljust(3, "0")) if rest else 0)
+    if fraction and len(clock.replace(":", "")) < 6:
+        raise ValueError("only seconds may have a fraction")
+    return (moment - _EPOCH) // _MICROSECOND * 1000 + int(fraction[:9].ljust(9, "0"))
+
+
+def _from_epoch_count(digits: str, fraction: str) -> int:
+    """From 2001 to 2128 the count of digits gives the unit, and the first ten are the seconds."""
+    if _LOOKS_LIKE_A_DATE.match(digits):
+        raise ValueError("it could be a date and an hour, or a count since 1970")
+    return int((digits + fraction)[:19].ljust(19, "0"))
 
 
 def format_time(nanoseconds: int, timespec: str = "milliseconds") -> str:

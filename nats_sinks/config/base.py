@@ -1,9 +1,11 @@
 """What every section of the config shares: strict keys, paths and secrets."""
 
+import codecs
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from difflib import get_close_matches
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self
 from urllib.parse import quote, unquote
@@ -106,17 +108,36 @@ def _is_no_path(value: Any, info: ValidationInfo) -> bool:
     return not os.path.lexists(_from_config_directory(Path(value), info))
 
 
+def refuse_utf16(data: bytes, what: str) -> None:
+    """Windows PowerShell saves all that is redirected in that encoding."""
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) or (0 in data[:2] and any(data[:4])):
+        raise ConfigError(f"Cannot read {what}: it is UTF-16, not UTF-8. Save it as UTF-8.")
+
+
 def read_text(path: Path, what: str, max_bytes: int = MAX_FILE_BYTES) -> str:
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)  # A pipe has no size to ask for.
         if len(data) > max_bytes:
             raise ConfigError(f"Cannot read {what} {path}: it is larger than {max_bytes} bytes. Is it the right file?")
+        refuse_utf16(data, f"{what} {path}")
         return data.decode("utf-8-sig").replace("\r\n", "\n").replace("\r", "\n")
     except OSError as error:
         raise ConfigError(f"Cannot read {what} {path}: {error.strerror}. Check the path and its mode.") from None
     except UnicodeDecodeError:
         raise ConfigError(f"Cannot read {what} {path}: it is not UTF-8. Save it as UTF-8.") from None
+
+
+def check_all(*checks: Callable[[], object]) -> None:
+    """Run every check, and raise one ConfigError with all that they found."""
+    problems: list[str] = []
+    for check in checks:
+        try:
+            check()
+        except ConfigError as error:
+            problems += str(error).split("\n")
+    if problems:
+        raise ConfigError("\n".join(dict.fromkeys(problems)))
 
 
 class UnknownKeys(ValueError):
@@ -192,7 +213,7 @@ class Section(BaseModel):
             case [Path() as path]:
                 return read_text(path, f"{name}_file").rstrip("\r\n")
             case [str() as variable] if os.environ.get(variable):
-                return os.environ[variable]
+                return os.environ[variable].rstrip("\r\n")
             case [str() as variable] if _is_variable_name(variable):
                 raise ConfigError(f"{name}_env: the environment variable {variable} is not set. Set it.")
             case [str()]:
@@ -202,10 +223,8 @@ class Section(BaseModel):
 
     def check_secrets(self) -> None:
         """Read every secret here and below, so that a missing one is found now."""
-        for name in self._secret_names():
-            self.secret(name)
-        for section in self._sections():
-            section.check_secrets()
+        own = (partial(self.secret, name) for name in self._secret_names())
+        check_all(*own, *(section.check_secrets for section in self._sections()))
 
     def _sections(self) -> Iterator["Section"]:
         for _, value in self:

@@ -1,8 +1,9 @@
 """Reads a config file. Every error names the key, the cause and the likely fix, and quotes no value."""
 
 import os
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from nats_sinks.config.base import read_text
 from nats_sinks.config.followers import OWN_TYPES, FollowerConfig, follower_model
@@ -10,6 +11,8 @@ from nats_sinks.config.model import Config, SinkOptions
 from nats_sinks.config.parsing import parse_json, parse_toml, validate
 from nats_sinks.config.sinks import sink_class
 from nats_sinks.errors import ConfigError
+
+T = TypeVar("T")
 
 _OVERRIDES = {
     "NATS_SINKS_NATS_URL": ("nats", "url"),
@@ -40,20 +43,35 @@ def config_from(data: dict[str, Any], directory: Path | None = None) -> Config:
     """Check a config given as a dict. Relative paths start at `directory`."""
     context = {"directory": directory or Path.cwd()}
     data = {key: value for key, value in data.items() if key != "$schema"}
+    problems: list[str] = []
+
+    def checked(check: Callable[..., T], section: Any, *at: str, otherwise: T) -> Any:
+        """Check a section whose model its `type` decides. A fault there must not hide those of the rest."""
+        try:
+            return check(section, context, *at) if isinstance(section, dict) else section
+        except ConfigError as error:
+            problems.append(str(error))
+            return otherwise
+
+    unknown = SinkOptions(type="unknown")
     if isinstance(stores := data.get("stores"), dict):
         data["stores"] = {
-            name: sink_options(each, context, "stores", name) if isinstance(each, dict) else each
-            for name, each in stores.items()
+            name: checked(sink_options, each, "stores", name, otherwise=unknown) for name, each in stores.items()
         }
     if isinstance(followers := data.get("followers"), dict):
-        data["followers"] = {
-            name: _follower(each, context, name) if isinstance(each, dict) else each for name, each in followers.items()
-        }
+        found = {name: checked(_follower, each, name, otherwise=None) for name, each in followers.items()}
+        data["followers"] = {name: each for name, each in found.items() if each is not None}
     if isinstance(sink := data.get("sink"), dict):
-        data["sink"] = sink_options(sink, context, "sink")
+        data["sink"] = checked(sink_options, sink, "sink", otherwise=unknown)
         if isinstance(delivery := data.get("delivery", {}), dict):
             data["delivery"] = data["sink"].delivery_defaults | delivery
-    return validate(Config, data, context)
+    try:
+        config = validate(Config, data, context)
+    except ConfigError as error:
+        problems.append(str(error))
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return config
 
 
 def sink_options(section: dict[str, Any], context: dict[str, Any], *at: str) -> SinkOptions:

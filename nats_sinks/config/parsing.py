@@ -3,12 +3,17 @@
 import json
 import tomllib
 from collections.abc import Iterator
+from contextlib import suppress
+from copy import deepcopy
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
 from nats_sinks.config.base import Section, UnknownKeys
+from nats_sinks.config.migration import REPLACED_KEYS, REQUIRED_KEYS
 from nats_sinks.errors import ConfigError
 
 S = TypeVar("S", bound=Section)
@@ -38,23 +43,47 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def validate(model: type[S], data: dict[str, Any], context: dict[str, Any], *at: str) -> S:
-    try:
-        return model.model_validate(data, context=context)
-    except ValidationError as error:
-        raise ConfigError("\n".join(_problems(error, at))) from None
+    """An unknown key hides the other faults of its section, so those are looked for again without it."""
+    problems: list[str] = []
+    while True:
+        try:
+            checked = model.model_validate(data, context=context)
+            break
+        except ValidationError as error:
+            problems += _problems(error, at)
+            if (pruned := _without_unknown_keys(data, error)) == data:
+                raise ConfigError("\n".join(dict.fromkeys(problems))) from None
+            data = pruned
+    if problems:
+        raise ConfigError("\n".join(problems))
+    return checked
+
+
+def _without_unknown_keys(data: dict[str, Any], error: ValidationError) -> dict[str, Any]:
+    pruned = deepcopy(data)
+    for problem in error.errors(include_input=False):
+        if isinstance(cause := problem.get("ctx", {}).get("error"), UnknownKeys):
+            with suppress(LookupError, TypeError):  # The place may be in what a validator made of the data.
+                section: Any = reduce(getitem, problem["loc"], pruned)  # type: ignore[arg-type]
+                for key in cause.advice:
+                    del section[key]
+    return pruned
 
 
 def _problems(error: ValidationError, at: tuple[str, ...]) -> Iterator[str]:
     for problem in error.errors(include_input=False):
-        path = "".join(
-            f"[{part}]" if isinstance(part, int) else f".{part}" for part in at + problem["loc"] if part != "[key]"
-        )
+        parts = [part for part in at + problem["loc"] if part != "[key]"]
+        path = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in parts)
+        names = [part for part in parts if isinstance(part, str)]
         cause = problem.get("ctx", {}).get("error")
         if isinstance(cause, UnknownKeys):
-            yield from (f"{path}.{key}: unknown key. {advice}"[1:] for key, advice in cause.advice.items())
+            for key, advice in cause.advice.items():
+                replaced = REPLACED_KEYS.get(".".join([*names, key]))
+                advice = f"It is one of nats-sinks. {replaced}" if replaced else advice
+                yield f"{path}.{key}: unknown key. {advice}"[1:]
             continue
         message = {
-            "missing": "is required. Add it",
+            "missing": REQUIRED_KEYS.get(".".join(names), "is required. Add it"),
             "model_type": "must be a section of keys: an object in JSON, a table in TOML",
             "path_type": "must be a path, in quotes",
             "string_type": "must be text, in quotes",

@@ -112,7 +112,10 @@ class EncryptionConfig(HasKey, Switchable):
     @model_validator(mode="after")
     def _never_plain_by_accident(self) -> Self:
         if self.rules and not self.enabled:
-            raise ValueError("has rules but enabled is false, so bodies would be stored in plain. Remove one of them")
+            raise ValueError(
+                "has rules but enabled is false, so bodies would be stored in plain. Set enabled to true, with a last "
+                'rule {"subject": ">", "enabled": false} if other subjects are to stay plain; or remove the rules'
+            )
         known = {each.key_id for each in self.keys}
         used = [key_id for _, key_id in self.choices if key_id is not False]
         if self.enabled and (not used or not known.issuperset(used)):

@@ -1,11 +1,13 @@
 """Config for getting messages from JetStream."""
 
 import re
+from contextlib import suppress
 from typing import Annotated, ClassVar, Literal, Self
 from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PlainSerializer, SecretStr, model_validator
 
+from nats_sinks.common import subjects
 from nats_sinks.config.base import (
     AnyCase,
     ConfigPath,
@@ -27,26 +29,48 @@ def _name(text: str) -> str:
 
 def _url(text: str) -> str:
     scheme, rest = split_scheme(text.strip())
-    url = encode_login((scheme or "nats://") + rest)
-    try:
+    url = encode_login((scheme.lower() or "nats://") + rest)
+    with suppress(ValueError):
         parts = urlsplit(url)
-        if parts.scheme in ("nats", "tls") and parts.hostname and parts.port != 0 and "," not in url:
+        if parts.scheme in ("nats", "tls", "ws", "wss") and parts.hostname and parts.port != 0 and " " not in url:
             return parts.geturl()
-    except ValueError:
-        pass
-    raise ValueError("must be one address such as nats://127.0.0.1:4222 or tls://host:4222; list several in `urls`")
+    raise ValueError(
+        "must be addresses such as nats://127.0.0.1:4222, tls://host:4222 or wss://host, with commas between"
+    )
+
+
+def _urls(text: str) -> str:
+    addresses = text.strip().strip(",").split(",")
+    # What follows such a comma could be the rest of a password, which must not be taken for a host.
+    if any("@" in each and not split_scheme(each.strip())[0] for each in addresses[1:]):
+        raise ValueError(
+            "has a comma before an `@`. Write one in a password as %2C, and begin each address with nats://"
+        )
+    return ",".join(map(_url, addresses))
+
+
+def _redacted_urls(text: str) -> str:
+    return ",".join(map(redact_url, text.split(",")))
+
+
+def _prefix(text: str) -> str:
+    prefix = text.strip().removesuffix(">").removesuffix(".")
+    if not subjects.is_literal(prefix):
+        raise ValueError("must be the start of a NATS subject, such as `_INBOX_custody` or `JS.owner.API`")
+    return prefix
 
 
 Name = Annotated[str, AfterValidator(_name)]
 Rate = Annotated[float, Field(gt=0, strict=True)]
-Url = Annotated[str, AfterValidator(_url), PlainSerializer(redact_url)]
+Url = Annotated[str, AfterValidator(_urls), PlainSerializer(_redacted_urls)]
+Prefix = Annotated[str, AfterValidator(_prefix)]
 
 
 class NatsConfig(Section):
     secret_files: ClassVar[tuple[str, ...]] = ("creds_file", "nkey_seed_file", "tls_key_file")
 
     url: Url | None = None
-    """The server. Without `url` or `urls`, nats://127.0.0.1:4222."""
+    """The server, or several with commas between. Without `url` or `urls`, nats://127.0.0.1:4222."""
     urls: list[Url] = Field(default_factory=list)
     """Several servers of one cluster."""
     stream: Name
@@ -58,6 +82,10 @@ class NatsConfig(Section):
     """Pull no faster than this. Nothing is dropped."""
     domain: Name | None = None
     """The JetStream domain."""
+    api_prefix: Prefix | None = None
+    """In place of $JS.API, where JetStream is imported from another account."""
+    inbox_prefix: Prefix | None = None
+    """Where answers and pulled messages arrive."""
     user: str | None = None
     password: SecretStr | None = None
     password_env: str | None = None
@@ -70,11 +98,19 @@ class NatsConfig(Section):
     tls_ca_file: ConfigPath | None = None
     tls_cert_file: ConfigPath | None = None
     tls_key_file: ConfigPath | None = None
+    tls_server_name: str | None = None
+    """The name in the server's certificate, if it is not the one in the address."""
+    tls_handshake_first: bool = False
+    """For a server with `handshake_first`, or behind a proxy that speaks TLS."""
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if self.url and self.urls:
             raise ValueError("set either url or urls, not both")
+        if len({server.startswith("ws") for server in self.servers}) > 1:
+            raise ValueError("WebSocket addresses cannot be mixed with others")
+        if self.domain and self.api_prefix:
+            raise ValueError("set either domain or api_prefix, not both")
         if bool(self.user) != self.has_secret("password"):
             raise ValueError("user and password go together: set both or neither")
         if sum(map(bool, (self.user, self.has_secret("token"), self.creds_file, self.nkey_seed_file))) > 1:
@@ -85,7 +121,7 @@ class NatsConfig(Section):
 
     @property
     def servers(self) -> list[str]:
-        return self.urls or [self.url or "nats://127.0.0.1:4222"]
+        return ",".join(self.urls or [self.url or "nats://127.0.0.1:4222"]).split(",")
 
 
 class ConsumerConfig(Section):

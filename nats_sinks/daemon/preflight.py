@@ -6,12 +6,14 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 from nats_sinks.admission.routes import Router
 from nats_sinks.common import subjects
 from nats_sinks.common.strictjson import decode
 from nats_sinks.common.writable import require_writable_directory
+from nats_sinks.config.base import check_all
 from nats_sinks.config.model import Config, MetricsConfig
 from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.daemon.health import source_id
@@ -44,13 +46,9 @@ class Check(NamedTuple):
 
 def check_offline(config: Config) -> None:
     """Raises ConfigError for all that can be found without a server."""
-    config.check_secrets()
-    login_options(config.nats)
-    Router(config)
-    if config.stores:
-        open_stores(config)
-    else:
-        make_sink(config)
+    make_sinks = open_stores if config.stores else make_sink
+    steps = (partial(login_options, config.nats), partial(Router, config), partial(make_sinks, config))
+    check_all(config.check_secrets, *steps)
 
 
 async def check_live(config: Config) -> list[Check]:
@@ -173,7 +171,10 @@ class _Preflight:
     async def _permissions(self) -> str:
         connection = self._connection
         await permissions.require(
-            connection, permissions.to_pull(connection), permissions.PULL_INBOX, permissions.to_ack(connection)
+            connection,
+            permissions.to_pull(connection),
+            permissions.to_receive(connection),
+            permissions.to_ack(connection),
         )
         to_heal = permissions.to_get_messages(connection, self._config.nats.stream, "to heal")
         if self._store and not await permissions.is_granted(connection, to_heal):

@@ -21,6 +21,7 @@ from nats_sinks.jetstream.framing import Framer, Frames
 from nats_sinks.jetstream.login import login_options
 
 REQUEST_SECONDS = 5.0
+_SHARED_INBOX, _OWN_INBOX = "_INBOX", "_INBOX.custody"
 _RECONNECT_SECONDS = 0.5
 _REPEAT_ERROR_SECONDS = 60
 _ELECTION_SECONDS = 10.0
@@ -54,9 +55,9 @@ class Connection:
 
     def __init__(self, config: NatsConfig, *, reads_content: bool = False) -> None:
         # All users of an account share `_INBOX`. One more token lets permissions keep others from hearing artifacts.
-        self._inbox_prefix = "_INBOX.custody" if reads_content else "_INBOX"
+        self.inbox_prefix = config.inbox_prefix or (_OWN_INBOX if reads_content else _SHARED_INBOX)
         self.config = config
-        self.api_prefix = f"$JS.{config.domain}.API" if config.domain else "$JS.API"
+        self.api_prefix = config.api_prefix or (f"$JS.{config.domain}.API" if config.domain else "$JS.API")
         self.epoch = 0
         """Changes whenever the connection does. Subscriptions and pulls of another epoch are gone."""
         self.on_frames: Callable[[Frames], None] = lambda frames: None
@@ -80,7 +81,20 @@ class Connection:
 
     async def __aenter__(self) -> Self:
         await self._connect()
+        if self.inbox_prefix == _SHARED_INBOX and not self.config.inbox_prefix and await self._has_only_own_inbox():
+            await self.__aexit__()
+            self.inbox_prefix, self.denied = _OWN_INBOX, None
+            await self._connect()
         return self
+
+    async def _has_only_own_inbox(self) -> bool:
+        """Say whether this is the daemon's login, with no more permissions than the daemon needs."""
+        try:
+            if await self.may_subscribe(f"{_SHARED_INBOX}.probe.*"):
+                return False
+            return await self.may_subscribe(f"{_OWN_INBOX}.probe.*")
+        except NatsUnavailable:
+            return False
 
     async def __aexit__(self, *exception: object) -> None:
         self._established = False
@@ -111,7 +125,7 @@ class Connection:
         try:
             await self.client.connect(
                 self.config.servers,
-                inbox_prefix=self._inbox_prefix,
+                inbox_prefix=self.inbox_prefix,
                 name=f"nats-custody {self.config.consumer}",
                 error_cb=self._on_error,
                 disconnected_cb=self._on_disconnect,
@@ -148,7 +162,10 @@ class Connection:
         # Under TLS 1.3 a refused certificate can look like any other hang-up.
         if about_tls or demands_tls:
             return NatsUnavailable(f"TLS with NATS at {servers} failed: {cause}. Check the nats.tls_* files.")
-        return NatsUnavailable(f"Cannot reach NATS at {servers}: {cause}. Check that it is running, and nats.url.")
+        advice = "Check that it is running, and nats.url"
+        if (isinstance(error, TimeoutError) or "expecting INFO" in cause) and not self.config.tls_handshake_first:
+            advice += ". A server with handshake_first needs nats.tls_handshake_first"
+        return NatsUnavailable(f"Cannot reach NATS at {servers}: {cause}. {advice}.")
 
     async def _close(self) -> None:
         # In a task of its own: during a reconnect it can raise CancelledError, which would pass for our own.
@@ -168,7 +185,7 @@ class Connection:
         if (violation := _VIOLATION.search(text.lower())) and self._on_violation(violation[1], violation[2], text):
             return
         # Each ACK and each inbox has a subject of its own, and would get a line of its own.
-        kind, now = re.sub(r'(\$js\.ack|_inbox)\.[^"]*', r"\1", text.lower()), time.monotonic()
+        kind, now = re.sub(r'(\$js\.ack|_inbox)[^"]*', r"\1", text.lower()), time.monotonic()
         self._told_at = {told: at for told, at in self._told_at.items() if now - at < _REPEAT_ERROR_SECONDS}
         if self._established and kind not in self._told_at:
             self._told_at[kind] = now
@@ -200,7 +217,7 @@ class Connection:
         return bool(denied)
 
     def _denial(self, subject: str) -> Denied:
-        action = f"subscribe to {self._inbox_prefix}.*.*" if self._deaf else f"publish to {subject}"
+        action = f"subscribe to {self.inbox_prefix}.*.*" if self._deaf else f"publish to {subject}"
         return Denied(f"NATS at {self.address} reported a permissions violation for {action}: grant that.")
 
     async def _on_disconnect(self) -> None:
@@ -298,7 +315,7 @@ class Connection:
                 finally:
                     del self._requests[request]
         except nats.errors.NoRespondersError:
-            advice = "Check that JetStream is on for this account, and nats.domain"
+            advice = "Check that JetStream is on for this account, and nats.domain or api_prefix"
             raise NatsUnavailable(f"Nothing at {self.address} answers {subject}. {advice}.") from None
         except (*_FAILURES, RuntimeError):
             if request in self._refused:

@@ -23,6 +23,8 @@ def login_options(config: NatsConfig) -> dict[str, Any]:
         "user": config.user,
         "password": config.secret("password"),
         "token": config.secret("token"),
+        "tls_handshake_first": config.tls_handshake_first,
+        "tls_hostname": config.tls_server_name,
     }
     if config.creds_file:
         options |= _creds_options(config.creds_file)

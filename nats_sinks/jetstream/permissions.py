@@ -29,7 +29,9 @@ class PermissionsLacking(Denied):
         super().__init__(f"NATS at {connection.address} reported a permissions violation for {named}: grant that.")
 
 
-PULL_INBOX = Permission("_INBOX.*.*.*", "to receive", subscribe=True, example="_INBOX.probe.p0.*")
+def to_receive(connection: Connection) -> Permission:
+    prefix = connection.inbox_prefix
+    return Permission(f"{prefix}.*.*", "to receive", subscribe=True, example=f"{prefix}.probe.*")
 
 
 def to_ack(connection: Connection) -> Permission:
@@ -104,7 +106,7 @@ class PermissionWatch:
         if self._denied_ack:
             lacking.append(self._denied_ack)
         if self._connection.inbox_denied:
-            lacking.append(PULL_INBOX)  # The inbox for answers has as many tokens.
+            lacking.append(to_receive(self._connection))
         return lacking
 
     async def try_again(self) -> None:

@@ -69,7 +69,8 @@ class Puller:
             self._messages = min(self._messages, math.ceil(rate * _WATCH_SECONDS))
         self._bytes = config.batch_bytes // _SLOTS
         self._slots = [PullSlot(b"%b%d" % (SLOT_PREFIX, number)) for number in range(_SLOTS)]
-        self._inbox = b"_INBOX." + secrets.token_hex(12).encode()
+        # With as many tokens as the inbox for answers, so that one permission serves both.
+        self._inbox = f"{connection.inbox_prefix}.{secrets.token_hex(12)}".encode()
         self._subject = f"{connection.api_prefix}.CONSUMER.MSG.NEXT.{consumer.stream}.{consumer.name}".encode()
         self._numbers = count()
         self._epoch = -1
@@ -91,7 +92,7 @@ class Puller:
 
     def _subscribed(self) -> bool:
         if self._epoch != self._connection.epoch:
-            inboxes = {slot.id: b"%b.%b.*" % (self._inbox, slot.id) for slot in self._slots}
+            inboxes = {slot.id: b"%b%b.*" % (self._inbox, slot.id) for slot in self._slots}
             if not self._connection.subscribe(inboxes):
                 return False
             self._epoch = self._connection.epoch
@@ -111,7 +112,7 @@ class Puller:
                 "idle_heartbeat": min(_HEARTBEAT_NS, expires // 3),
             }
         )
-        slot.inbox = b"%b.%b.%d" % (self._inbox, slot.id, next(self._numbers))
+        slot.inbox = b"%b%b.%d" % (self._inbox, slot.id, next(self._numbers))
         slot.received, slot.heard_at = 0, time.monotonic()
         self._connection.send(b"PUB %b %b %d\r\n%b\r\n" % (self._subject, slot.inbox, len(request), request))
 

@@ -8,7 +8,7 @@ from urllib.parse import unquote
 
 import nats.aio.client
 import orjson
-from nats.aio.client import Client
+from nats.aio.client import Client, Srv
 from nats.errors import ProtocolError
 from nats.protocol.parser import Parser
 
@@ -49,6 +49,20 @@ class _Tap(Parser):
 
 
 class _Client(Client):
+    async def _connect_to_server(self, s: Srv) -> None:
+        if s.uri.scheme not in ("ws", "wss"):
+            return await super()._connect_to_server(s)
+        from nats_sinks.jetstream.websocket import WebSocketTransport
+
+        s.last_attempt = time.monotonic()
+        if self._transport is not None:
+            self._transport.close()  # type: ignore[no-untyped-call, unused-ignore]
+        self._transport = transport = WebSocketTransport()
+        self._transport_encrypted = self._tls_required
+        name = self.options.get("tls_hostname") or s.tls_name or s.uri.hostname
+        async with asyncio.timeout(self.options["connect_timeout"]):
+            return await transport.open(s.uri, self.ssl_context if self._tls_required else None, name)
+
     def _connect_command(self) -> bytes:
         """nats-py sends a login from the URL without undoing its percent-encoding."""
         command = super()._connect_command()

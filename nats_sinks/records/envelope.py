@@ -52,6 +52,8 @@ class NatsEnvelope(Struct, gc=False):
     ambiguous: tuple[str, ...] = ()
     """Markings that came with two different values."""
     rejection: Rejection | None = None
+    event_source: str | None = None
+    """If the message id is a CloudEvent's: the source within which it is unique."""
 
     @property
     def body(self) -> bytes:

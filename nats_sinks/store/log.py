@@ -12,6 +12,7 @@ from nats_sinks.store.continuity import Consent
 from nats_sinks.store.destination import Destination
 from nats_sinks.store.indexing import indexing_rules
 from nats_sinks.store.reader import OnDamage, Reader
+from nats_sinks.store.sameness import Sameness
 from nats_sinks.store.state import State
 from nats_sinks.store.storage import Storage
 
@@ -57,6 +58,7 @@ class Log(Destination):
         self.storage, self.state = storage, State(config.ledger)
         self.dead_letter_subject = config.dead_letter.active_subject
         """For the records that the store itself quarantines."""
+        self.sameness = Sameness(config, storage)
         self.indexing_rules = indexing_rules(config)
         self.partitions_dropped = 0
 

@@ -1,14 +1,17 @@
 """The verdicts that need a store's memory: redelivery, duplicate and collision. No I/O."""
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from itertools import count
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from nats_sinks.records.batch import Batch, Derive
+from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import DeliveryId, Record, Ref, Tombstone
 from nats_sinks.store.contract import Outcome
 from nats_sinks.store.destination import Verdict, rejections_of
+
+if TYPE_CHECKING:
+    from nats_sinks.store.log import Log
 
 _STORED = Outcome(Verdict.STORED)
 
@@ -67,7 +70,7 @@ def identities_of(batch: Batch) -> list[str]:
     return [identity for claim in batch.claims if claim for identity in claim.identities]
 
 
-def settle(batch: Batch, known: Known, next_ref: Ref, derive: Derive, dead_letter_subject: str | None) -> Settled:
+def settle(batch: Batch, known: Known, next_ref: Ref, owner: "Log") -> Settled:
     """Decide what to append at `next_ref`. The batch stays as it is, so it can be settled again after a rollback."""
     outcomes = rejections_of(batch)
     if _is_all_new(batch, known):
@@ -78,6 +81,11 @@ def settle(batch: Batch, known: Known, next_ref: Ref, derive: Derive, dead_lette
     changed: dict[int, Record] = {}
     statuses: Counter[str] = Counter()
     refs = []
+
+    def record_at(ref: Ref) -> Record | None:
+        is_in_batch = ref.log == next_ref.log and ref.index >= next_ref.index
+        return batch.record(fresh[ref.index - next_ref.index]) if is_in_batch else owner.sameness.stored(ref)
+
     for position, delivery in enumerate(batch.delivery_ids()):
         earlier, is_replay = deliveries.get(delivery), batch.replays[position]
         if earlier and not (is_replay and earlier.outcome.status == Verdict.QUARANTINED):
@@ -87,7 +95,7 @@ def settle(batch: Batch, known: Known, next_ref: Ref, derive: Derive, dead_lette
         ref, repeat = Ref(next_ref.log, next_ref.index + len(fresh)), None
         if claim := batch.claims[position]:
             if held := [holders[identity] for identity in claim.identities if identity in holders]:
-                repeat = _as_repeat(batch.record(position), held, dead_letter_subject)
+                repeat = _as_repeat(batch.record(position), held, record_at, owner)
                 outcomes[position] = outcome_of(repeat)
             else:
                 holders.update(dict.fromkeys(claim.identities, Holder(ref, claim.content)))
@@ -105,7 +113,7 @@ def settle(batch: Batch, known: Known, next_ref: Ref, derive: Derive, dead_lette
             statuses["quarantined"] -= 1
     to_append = batch.select(fresh)
     for position, record in changed.items():
-        to_append.replace(position, record, derive)
+        to_append.replace(position, record, owner.derive)
     return Settled(to_append, statuses, outcomes, refs)
 
 
@@ -116,13 +124,15 @@ def _is_all_new(batch: Batch, known: Known) -> bool:
     return len(set(batch.sequences)) == len(batch) and len(set(identities)) == len(identities)
 
 
-def _as_repeat(record: Record, held: list[Holder], dead_letter_subject: str | None) -> Record:
+def _as_repeat(record: Record, held: list[Holder], record_at: Callable[[Ref], Record | None], owner: "Log") -> Record:
     """Mark a record whose identity is taken as a duplicate or a collision."""
     for holder in held:
-        if holder.content != record.content:
+        if holder.content == record.content:
+            continue
+        if not ((earlier := record_at(holder.ref)) and owner.sameness.are_same(earlier, record)):
             record.original = holder.ref
             detail = f"record {holder.ref} has the same identity and other content"
-            record.quarantine("collision", detail, dead_letter_subject)
+            record.quarantine("collision", detail, owner.dead_letter_subject)
             return record
     record.status, record.original = "duplicate", held[0].ref
     return record

@@ -125,7 +125,7 @@ class Writer:
         owner = self._owner
         self.add_notices(self.chain.indexing_change(owner.indexing_rules))
         known = Known(self._earlier(batch), self._holders(identities_of(batch)))
-        settled = settle(batch, known, self.chain.next_ref, owner.derive, owner.dead_letter_subject)
+        settled = settle(batch, known, self.chain.next_ref, owner)
         if not settled.fresh:
             return Appended(settled.outcomes, settled.refs, None)
         signed = self.chain.sign_batch(settled.fresh.lines, self._appender.stage)

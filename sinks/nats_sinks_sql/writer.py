@@ -115,7 +115,7 @@ class Writer:
         escapes_keys = any(batch.replays) or min(batch.jetstream_times, default=END) < erased_until_ns
         known = lookups.known_of(self._storage, batch) if self._expect_repeats or escapes_keys else Known()
         while True:
-            settled = settle(batch, known, self.chain.next_ref, owner.derive, owner.dead_letter_subject)
+            settled = settle(batch, known, self.chain.next_ref, owner)
             try:
                 if settled.fresh:
                     self._insert_records(settled.fresh)

@@ -20,7 +20,7 @@ ACK = "publish", "$JS.ACK.EVENTS.custody.>"
 PULL = "publish", "$JS.API.CONSUMER.MSG.NEXT.EVENTS.custody"
 LOOKUP = "publish", "$JS.API.CONSUMER.INFO.EVENTS.custody"
 CREATE = "publish", "$JS.API.CONSUMER.CREATE.EVENTS.custody"
-INBOXES = "subscribe", "_INBOX.*.*.*"
+INBOXES = "subscribe", "_INBOX.custody.*.*"
 LETTERS = "publish", "rejects.events"
 
 
@@ -62,8 +62,8 @@ def test_the_test_and_a_drain_name_the_permission(site, permission):
     assert named in site.drain(code=1).stderr.splitlines()[-1]
 
 
-@pytest.mark.parametrize(("allowed", "named"), [("_INBOX.*.*", "_INBOX.custody.*.*"), ("_INBOX.custody.>", INBOXES[1])])
-def test_either_inbox_is_named(site, allowed, named):
+def test_the_inbox_is_named(site):
+    allowed, named = "_INBOX.*.*", INBOXES[1]
     site.publish(numbered(3))
     permit(site, {"subscribe": {"allow": [allowed]}})
     (detail,) = failures(site).values()

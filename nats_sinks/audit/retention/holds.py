@@ -112,7 +112,8 @@ def _digest_key_for(store: Store, secret_paths: Iterable[str]) -> bytes | None:
 def add_hold(store: Store, scope: Selection, authority: str, reason: str, expires_at_ns: int | None) -> Hold:
     """Enter a hold. Once this returns, no erasure touches its scope: each reads the holds under the same lock."""
     hold_id, rules = f"hold-{secrets.token_hex(4)}", ReaderKeys(store.config).rules
-    from_body = [lineage_path(field) for field in scope.lineage_fields if rules.may_read_body(field)]
+    fields = (field for field in scope.lineage_fields if field == "message_id" or rules.may_read_body(field))
+    from_body = list(map(lineage_path, fields))
     secret = {path: values for path, values in scope.where.items() if path.startswith("body.") or path in from_body}
     store.require_logs()
     with store.log.maintenance():

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from nats_sinks.admission.contents import Contents
+from nats_sinks.admission.context import EVENT_IDS, header_value
 from nats_sinks.admission.lineage import BUILT_IN_FIELDS, FIXED_FIELDS
 from nats_sinks.audit.keys import Locked, ReaderKeys
 from nats_sinks.audit.matching import field_path, plain_values
@@ -21,6 +22,7 @@ from nats_sinks.records.payload import MAX_JSON_LEVELS
 from nats_sinks.records.record import Record
 
 _MALFORMED = ("marking_ambiguous", "mission_metadata_invalid", "profile_invalid")
+_UNCLEAR_TIME = frozenset({"created_at_malformed", "created_at_encrypted"})
 _DIGEST_PREFIX = "hmac:"
 _NUMBER = re.compile(r"[+-]?[0-9]{1,60}(\.[0-9]{0,60})?(e[+-]?[0-9]{1,3})?")
 _EXACT = Context(prec=200)
@@ -98,7 +100,9 @@ class _Reading:
             if path.startswith("header.") or path in MARKINGS:  # These can be lists.
                 self._add([re.split("[,;]", value) for value in values if value])
             elif path == "message_id":
-                self._add([contents.header("Nats-Msg-Id"), contents.header("ce-id")])
+                self._add([contents.header("Nats-Msg-Id"), list(map(header_value, contents.header("ce-id")))])
+                if contents.is_cloud_event:
+                    self._add_from_body("body.id", None)
 
     def _add_from_body(self, path: str, metadata: Any) -> None:
         self._add(field_path(path).all_loosely(self._contents.fields(metadata, with_body=True)))
@@ -114,6 +118,10 @@ class _Reading:
         self._add(record.values(field))
         if self._has_unexplained_digest(field):
             self._add(contents.body)
+        for name in (name for name, filled in EVENT_IDS.items() if filled == field):
+            self._add(list(map(header_value, contents.header(f"ce-{name}"))))
+        if field == "trace_id" and contents.is_cloud_event:
+            self._add([str(each).split("-") for each in field_path("body.traceparent").all({"body": contents.body})])
         for holder in "metadata", "metadata.correlation", "metadata.source":
             if holder == "metadata" or field in BUILT_IN_FIELDS:
                 self._add(field_path(f"{holder}.{field}").all_loosely({"metadata": contents.metadata}))
@@ -207,7 +215,7 @@ class Scopes:
 
     def _takes(self, number: int, record: Record) -> bool:
         scope = self._scopes[number]
-        time_is_unclear = scope.clock == "created" and "created_at_malformed" in record.flags
+        time_is_unclear = scope.clock == "created" and not _UNCLEAR_TIME.isdisjoint(record.flags)
         return self._takes_subject(number, record.subject.casefold()) and (time_is_unclear or scope.in_window(record))
 
     def covers(self, *records: Record | None) -> bool:

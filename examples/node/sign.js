@@ -1,0 +1,66 @@
+// Signs a message for nats-custody. docs/admission.md states the bytes.
+import { createHash, createHmac } from "node:crypto";
+
+const TOKEN = /"(?:[^"\\]|\\.)*"|-?\d[\d.eE+-]*/g;
+
+/** A number from a header's text, as the statement writes it. */
+function numberText(token) {
+  if (/^-?\d+$/.test(token)) return BigInt(token).toString();
+  const value = Number(token);
+  const size = Math.abs(value);
+  if (size === 0) return Object.is(value, -0) ? "-0.0" : "0.0";
+  if (size < 1e-4 || size >= 1e16) return value.toExponential().replace(/e([+-])(\d)$/, (_, sign, digit) => `e${sign}0${digit}`);
+  return Number.isInteger(value) ? value.toFixed(1) : String(value);
+}
+
+/** JSON.parse forgets how a number was written, so each token is first marked as text or as a number. */
+function parseKeepingNumbers(text) {
+  const marked = text.replace(TOKEN, (token) => (token[0] === '"' ? `"t${token.slice(1)}` : `"n${token}"`));
+  return JSON.parse(marked);
+}
+
+function write(marked) {
+  if (typeof marked === "string") {
+    return marked[0] === "n" ? numberText(marked.slice(1)) : JSON.stringify(marked.slice(1));
+  }
+  if (Array.isArray(marked)) return `[${marked.map(write).join(",")}]`;
+  if (marked === null || typeof marked === "boolean") return String(marked);
+  // The order of UTF-8 bytes is that of code points. JavaScript's own is not.
+  const keys = Object.keys(marked).sort((one, other) => Buffer.compare(Buffer.from(one), Buffer.from(other)));
+  return `{${keys.map((key) => `${write(key)}:${write(marked[key])}`).join(",")}}`;
+}
+
+/** The statement, for a rule that signs all seven fields, and a daemon that fills in no defaults. */
+export function statement(subject, headers, body, keyId) {
+  const header = (name) => headers[name]?.trim() || null;
+  const labels = (header("Nats-Sinks-Labels") ?? "").split(";").map((label) => label.trim());
+  const fields = JSON.stringify({
+    subject,
+    message_id: header("Nats-Msg-Id"),
+    priority: header("Nats-Sinks-Priority"),
+    classification: header("Nats-Sinks-Classification"),
+    labels: [...new Set(labels.filter(Boolean))],
+  });
+  const rest = JSON.stringify({
+    schema: "nats_sinks.message_authenticity.v1",
+    version: 1,
+    algorithm: "hmac-sha256",
+    key_id: keyId,
+    payload_sha256: createHash("sha256").update(body).digest("hex"),
+  });
+  // These two are JSON already.
+  const mission = `"mission_metadata":${header("Nats-Sinks-Mission-Metadata")}`;
+  const security = `"security_labels":${header("Nats-Sinks-Security-Labels")}`;
+  return write(parseKeepingNumbers(`{"metadata":{${mission},${security},${fields.slice(1)},${rest.slice(1)}`));
+}
+
+/** The headers, with the three that carry the signature. */
+export function signed(subject, headers, body, keyId, key) {
+  const signature = createHmac("sha256", key).update(statement(subject, headers, body, keyId));
+  return {
+    ...headers,
+    "Nats-Sinks-Authenticity-Algorithm": "hmac-sha256",
+    "Nats-Sinks-Authenticity-Key-Id": keyId,
+    "Nats-Sinks-Authenticity-Signature": signature.digest("base64"),
+  };
+}
