@@ -33,7 +33,7 @@ def run(tmp_path):
         ({"nats": {"token": "HUNTER2", "token_env": "X"}}, "only one of token, token_env and token_file"),
         ({"nats": {"token_env": "NO_SUCH_VARIABLE"}}, "NO_SUCH_VARIABLE is not set"),
         ({"nats": {"token_file": "absent"}}, "Cannot read token_file"),
-        ({"nats": {"url": "http://u:HUNTER2@127.0.0.1"}}, "nats.url: must be one address"),
+        ({"nats": {"url": "http://u:HUNTER2@127.0.0.1"}}, "nats.url: must be addresses"),
         ({"nats": {"stream": "a.b"}}, "nats.stream: must be a name"),
         ({"nats": {"subject": "a.>.b"}}, "nats.subject: must be a NATS subject"),
         ({"nats": {"tls_ca_file": "absent"}}, "nats.tls_ca_file: cannot be loaded"),
