@@ -8,8 +8,8 @@ from typing import Literal, get_args
 
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
-from nats_sinks.admission.admit import Admission
 from nats_sinks.admission.normalize import Normalizer
+from nats_sinks.admission.routes import Router
 from nats_sinks.admission.signatures import signed_bytes, statement
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.search import Search, records_of
@@ -23,6 +23,7 @@ from nats_sinks.records.envelope import NatsEnvelope
 from nats_sinks.records.record import Record, Status
 from nats_sinks.store.plugins import open_store
 from nats_sinks.store.reader import OnDamage
+from nats_sinks.store.several import despite_outages
 
 
 @cache
@@ -41,7 +42,7 @@ def read_envelope(
 
 def check_event(config: Config, subject: str, body: bytes, headers: Mapping[str, str] | None = None) -> Record:
     """The record that a message would get, offline. Only a store can tell a duplicate or a collision."""
-    return Admission(config).admit(as_delivered(make_message(subject, body, headers or ())))
+    return Router(config).admit(as_delivered(make_message(subject, body, headers or ())))[1]
 
 
 def sign_message(
@@ -79,11 +80,14 @@ def sign_message(
 def read_records(
     config: Config, *, status: Status | None = None, subject: str | None = None, decrypt: bool = False
 ) -> Iterator[Record]:
-    """Yield the records that are not erased, in log order. Damage is left out, and raises at the end."""
+    """Yield the records that are not erased, in log order.
+
+    Damage, or one of several stores that is out of reach, is left out, and raises at the end.
+    """
     if status not in (None, *get_args(Status)):
         raise ValueError(f"status must be one of {', '.join(get_args(Status))}")
     keys = ReaderKeys(config, decrypt=decrypt)
     selection = Selection({"status": (status,)} if status else {}, (subject,) if subject else ())
-    with open_store(config) as store, store.reader(OnDamage.SKIP) as reader:
+    with open_store(config) as stores, despite_outages(stores) as store, store.reader(OnDamage.SKIP) as reader:
         for _, record in records_of(Search(reader, keys).in_log_order(selection)):
             yield keys.readable(record)

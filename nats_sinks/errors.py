@@ -16,6 +16,10 @@ class ConfigError(CustodyError):
     exit_code = 2
 
 
+class NothingToArchive(ConfigError):
+    """The store is not of a kind that is archived, or is not set up for it."""
+
+
 def missing_extra(extra: str, package: str) -> ConfigError:
     """The project is not on PyPI, so the hint must not name it to pip."""
     return ConfigError(

@@ -11,11 +11,12 @@ from nats_sinks.accounting.generations import Generation
 from nats_sinks.accounting.history import History
 from nats_sinks.accounting.look import Look, Scope, same_consumer
 from nats_sinks.accounting.losses import Loss, acceptance_notices
-from nats_sinks.accounting.start import find_start
+from nats_sinks.accounting.start import Start, find_start
 from nats_sinks.accounting.stored import Stored
 from nats_sinks.accounting.tail import Tail
 from nats_sinks.common import ranges
 from nats_sinks.common.ranges import Range
+from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError, IntegrityError, StoreUnavailable
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
@@ -43,66 +44,87 @@ class Beyond:
 
 
 @dataclass
-class Account:
-    reader: Reader
-    """The store as the account has it."""
-    history: History
+class SourceAccount:
+    config: Config
+    """With this source alone."""
     generation: Generation | None
-    """The one that the config's consumer goes on with."""
+    """The one that its consumer goes on with."""
     look: Look | None = None
+    start: Start | None = None
     removed: list[Range] = field(default_factory=list)
     beyond: Beyond = field(default_factory=Beyond)
+    is_whole: bool = False
+    fork_is_unrecorded: bool = False
+    """The stream was recreated or restored, and no daemon has entered that."""
+
+
+@dataclass
+class Account:
+    reader: Reader
+    """The stores as the account has them."""
+    history: History
+    sources: list[SourceAccount]
     losses: list[Loss] = field(default_factory=list)
     """All, oldest first."""
     unrecorded: list[Loss] = field(default_factory=list)
     """Those for which the logs have no gap notice."""
     unchecked: list[str] = field(default_factory=list)
     """Why the answer is partial, though a whole one was asked for."""
-    is_whole: bool = False
-    fork_is_unrecorded: bool = False
-    """The stream was recreated or restored, and no daemon has entered that."""
+    server_failed: bool = False
+
+    @property
+    def is_whole(self) -> bool:
+        return all(source.is_whole for source in self.sources)
+
+    def of_stream(self, name: str) -> list[SourceAccount]:
+        return [source for source in self.sources if source.generation and source.generation.stream == name]
 
 
 def take_account(store: Store, *, offline: bool = False, until_ns: int = END) -> Account:
-    config, reader = store.config, store.reader()
+    """`store` must be all of the config's, since a stream's messages may be in any."""
+    reader = store.reader()
     reader.finish()  # What is wrong with the store is said before the server is waited for.
     history = History(reader)
-    generation = history.current(reader, config.nats.stream, config.nats.consumer, config.filters)
-    account = Account(reader, history, generation)
-    if generation and until_ns <= generation.mark.at_ns:
-        account.is_whole = True
-    elif not offline:
-        try:
-            asyncio.run(_ask_server(store, account))
-        except (IntegrityError, StoreUnavailable):
-            raise
-        except CustodyError as error:
-            advice = "With --offline, the answer is from the logs alone"
-            account.unchecked.append(f"The server could not be asked, so recent losses may not show. {error} {advice}.")
-    if generation and not (account.look or account.is_whole) and generation.mark.complete:
-        stored = Stored(account.reader, generation).between(generation.mark.through + 1, END)
-        known = [*stored, *history.in_gaps(generation)]
-        highest = stored[-1][1] if stored else 0
-        account.beyond.undecided = ranges.count(ranges.holes(generation.mark.through + 1, highest, known))
-    account.unrecorded = [*_holes_of_version_1(account), *account.beyond.losses]
+    account = Account(reader, history, [])
+    for config in store.config.by_source():
+        generation = history.current(reader, config.nats.stream, config.nats.consumer, config.filters)
+        is_whole = bool(generation and until_ns <= generation.mark.at_ns and not store.out_of_reach)
+        account.sources.append(SourceAccount(config, generation, is_whole=is_whole))
+    if store.out_of_reach:  # All that such a store has would seem lost.
+        account.unchecked = [f"No loss was looked for, as that takes every store. {why}" for why in store.out_of_reach]
+        return account
+    if not (offline or account.is_whole):
+        asyncio.run(_ask_server(store, account))
+    for source in account.sources:
+        generation = source.generation
+        if generation and not (source.look or source.is_whole) and generation.mark.complete:
+            stored = Stored(account.reader, generation).between(generation.mark.through + 1, END)
+            known = [*stored, *history.in_gaps(generation)]
+            highest = stored[-1][1] if stored else 0
+            source.beyond.undecided = ranges.count(ranges.holes(generation.mark.through + 1, highest, known))
+    beyond = [loss for source in account.sources for loss in source.beyond.losses]
+    account.unrecorded = [*_holes_of_version_1(account), *beyond]
     account.losses = history.with_acceptance([*history.losses(account.reader), *account.unrecorded])
     return account
 
 
 def accept_losses(store: Store, authority: str, reason: str, *, offline: bool, dry_run: bool) -> list[Loss]:
     """Enter as accepted, and return, the losses that are not yet."""
-    store.require_logs()
+    for member in store.members:
+        member.require_logs()
     store.deciding_reader().finish()
     account = take_account(store, offline=offline)
-    if account.unchecked and not account.look:
-        raise CustodyError(f"Nothing was accepted. {account.unchecked[0]}")
+    if account.server_failed:
+        raise CustodyError(f"Nothing was accepted. {account.unchecked[-1]}")
     losses = [loss for loss in account.losses if not loss.accepted]
     if losses and not dry_run:
-        if account.fork_is_unrecorded:  # The acceptance would also cover whatever replaces the stream next.
-            raise CustodyError(
-                f"Nothing was accepted. {store.config.nats.stream} was deleted, recreated or restored, and the logs "
-                "do not say so yet. Run the daemon on the new stream (`nats-sink run CONFIG --drain`), then try again."
-            )
+        for source in account.sources:
+            if source.fork_is_unrecorded:  # The acceptance would also cover whatever replaces the stream next.
+                raise CustodyError(
+                    f"Nothing was accepted. {source.config.nats.stream} was deleted, recreated or restored, and the "
+                    "logs do not say so yet. Run the daemon on the new stream (`nats-sink run CONFIG --drain`), "
+                    "then try again."
+                )
         gaps = [notice for loss in account.unrecorded for notice in loss.gap_notices()]
         with store.log.maintenance():
             store.log.add_notices([*gaps, *acceptance_notices(losses, authority, reason)])
@@ -113,8 +135,7 @@ async def _here(call: Callable[[], Any]) -> Any:
     return call()
 
 
-async def _look(connection: Connection, store: Store, known: Generation | None) -> tuple[Look, list[str]]:
-    config = store.config
+async def _look(connection: Connection, config: Config, known: Generation | None) -> tuple[Look, list[str]]:
     try:
         earlier = await stream_info(connection, config.nats.stream)
         consumer, at_ns = await Consumer(connection, config).lookup(), time.time_ns()
@@ -127,44 +148,66 @@ async def _look(connection: Connection, store: Store, known: Generation | None) 
     return Look(earlier, consumer, stream, at_ns), []
 
 
-async def _ask_server(store: Store, account: Account) -> None:
+async def _see_source(account: Account, source: SourceAccount) -> None:
     history = account.history
-    async with Connection(store.config.nats) as connection:
-        look, account.unchecked = await _look(connection, store, account.generation)
+    async with Connection(source.config.nats) as connection:
+        look, unchecked = await _look(connection, source.config, source.generation)
         start = await find_start(connection, look, account.reader, history, _here)
         removed = await removed_sequences(connection, look.stream)
     if removed is None:
-        account.unchecked.append(f"{look.stream.name} has over {MAX_HOLES:,} deleted messages, too many to list.")
+        unchecked.append(f"{look.stream.name} has over {MAX_HOLES:,} deleted messages, too many to list.")
     if start.notice:  # As the next run will enter it.
         generations.add_source(history.generations, start.notice.data)
-    account.generation, account.look = history.named(start.generation.id), look
-    account.removed = [(1, look.stream.first - 1)] if removed is None else removed
-    is_running = look.consumer.waiting or look.consumer.unacknowledged
-    deadline = time.monotonic() + (_DAEMON_SECONDS if is_running else 0)
-    while True:
+    source.generation, source.look, source.start = history.named(start.generation.id), look, start
+    source.removed = [(1, look.stream.first - 1)] if removed is None else removed
+    source.is_whole = not unchecked
+    account.unchecked += [each for each in unchecked if each not in account.unchecked]
+
+
+async def _ask_server(store: Store, account: Account) -> None:
+    try:
+        for source in account.sources:
+            if not source.is_whole:
+                await _see_source(account, source)
+    except (IntegrityError, StoreUnavailable):
+        raise
+    except CustodyError as error:
+        advice = "With --offline, the answer is from the logs alone"
+        account.unchecked.append(f"The server could not be asked, so recent losses may not show. {error} {advice}.")
+        account.server_failed = True
+    deadline = time.monotonic() + _DAEMON_SECONDS
+    while any(source.look for source in account.sources):
         # The logs after the server: what had left the stream by then, and is in no log now, is really gone.
         account.reader = store.reader()
-        history.catch_up(account.reader)
-        tail = Tail(account.generation, look, start.latest)
-        tail.see(look, removed, kept_up=False)
-        account.beyond = beyond = _beyond(account, tail)
-        is_open = beyond.passed_over or not all(loss.accepted for loss in history.with_acceptance(beyond.losses))
-        if not is_open or time.monotonic() >= deadline:
+        account.history.catch_up(account.reader)
+        may_change = [_reckon(account, source) for source in account.sources]
+        if not any(may_change) or time.monotonic() >= deadline:
             break
         await asyncio.sleep(_POLL_SECONDS)
-    account.is_whole = not account.unchecked
-    if start.is_fork:
-        recorded = {notice.data.get("generation") for _, notice in account.reader.notices(generations.SOURCE)}
-        account.fork_is_unrecorded = start.generation.id not in recorded
+    for source in account.sources:
+        if source.start and source.start.is_fork:
+            recorded = {notice.data.get("generation") for _, notice in account.reader.notices(generations.SOURCE)}
+            source.fork_is_unrecorded = source.start.generation.id not in recorded
 
 
-def _beyond(account: Account, tail: Tail) -> Beyond:
+def _reckon(account: Account, source: SourceAccount) -> bool:
+    """Work out what is beyond the watermark. Returns whether a running daemon may yet explain a fault there."""
+    if not (source.generation and source.look and source.start):
+        return False
+    tail, consumer = Tail(source.generation, source.look, source.start.latest), source.look.consumer
+    tail.see(source.look, source.removed, kept_up=False)
+    source.beyond = beyond = _beyond(account, source.removed, tail)
+    is_open = beyond.passed_over or not all(loss.accepted for loss in account.history.with_acceptance(beyond.losses))
+    return bool(is_open and (consumer.waiting or consumer.unacknowledged))
+
+
+def _beyond(account: Account, removed: list[Range], tail: Tail) -> Beyond:
     look, stored = tail.look, Stored(account.reader, tail.generation)
     tail.found(found := stored.between(min(tail.floor, look.stream.last) + 1, END))
     in_gaps = account.history.in_gaps(tail.generation)
-    exact, possible = tail.lost(ranges.without(tail.absent(look.stream.last), in_gaps), account.removed)
+    exact, possible = tail.lost(ranges.without(tail.absent(look.stream.last), in_gaps), removed)
     losses = [tail.loss(stored, each, exact=each is exact) for each in (exact, possible) if each]
-    waiting = ranges.holes(tail.floor + 1, look.stream.last, [*found, *account.removed, *in_gaps])
+    waiting = ranges.holes(tail.floor + 1, look.stream.last, [*found, *removed, *in_gaps])
     passed_over = ranges.count(ranges.within(waiting, [(1, look.consumer.done_through)]))
     pending = ranges.count(waiting) - passed_over
     if not tail.scope.complete:

@@ -1,20 +1,50 @@
 """Lists the records of a selection, without their content."""
 
+from collections.abc import Mapping
 from itertools import islice
 from typing import Any
 
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.search import DAMAGED_CONTENT, Search, damaged_record, records_of
+from nats_sinks.audit.search import DAMAGED_CONTENT, After, Search, damaged_record, records_of
 from nats_sinks.audit.selection import Selection, checked_field, created_at_ns
 from nats_sinks.common.strictjson import decode
 from nats_sinks.errors import ConfigError
 from nats_sinks.records.record import Record, Ref
+from nats_sinks.store.reader import Reader
 from nats_sinks.store.store import Store
+from nats_sinks.store.union import UnionReader
 
 MAX_LIMIT = 1000
 
 
-def redacted(ref: Ref, record: Record) -> dict[str, Any]:
+def parse_after(text: str) -> After:
+    """Read a record's name, or the `next` of a page over several stores. Raises ValueError."""
+    if "=" not in text:
+        return Ref.parse(text)
+    places = [part.partition("=") for part in text.strip().split(",")]
+    if len({name for name, _, _ in places}) < len(places):
+        raise ValueError("names a store twice")
+    return {name: Ref.parse(ref) for name, _, ref in places}
+
+
+def require_known_stores(store: Store, after: After) -> None:
+    if isinstance(after, Mapping) and (unknown := after.keys() - store.config.whole.store_names):
+        raise ConfigError(f"--after names {min(unknown)}, which is no store of the config. Start from the first page.")
+
+
+def _next(reader: Reader, after: After, records: list[dict[str, Any]]) -> str:
+    if not isinstance(reader, UnionReader) or isinstance(after, Ref):
+        return str(records[-1]["record"])
+    places = {**(after or {}), **{record["store"]: record["record"] for record in records}}
+    return ",".join(f"{name}={ref}" for name, ref in places.items())
+
+
+def store_of(reader: Reader, log: str) -> dict[str, str]:
+    """Return the key that names a log's store, if the config has several."""
+    return {"store": reader.store_names[log]} if log in reader.store_names else {}
+
+
+def redacted(reader: Reader, ref: Ref, record: Record) -> dict[str, Any]:
     """Describe a record with no body, header or metadata value: only the names of the metadata's keys."""
     try:
         keys = sorted(decode(record.mission_metadata) or ())
@@ -22,6 +52,7 @@ def redacted(ref: Ref, record: Record) -> dict[str, Any]:
         raise damaged_record(record) from None
     return {
         "record": str(ref),
+        **store_of(reader, ref.log),
         "status": record.status,
         "reason": record.reason,
         "detail": record.detail,
@@ -51,7 +82,7 @@ def page_of(
     selection: Selection,
     *,
     limit: int = 50,
-    after: Ref | None = None,
+    after: After = None,
     include_payload: bool = False,
     use_index: bool = True,
 ) -> dict[str, Any]:
@@ -59,7 +90,7 @@ def page_of(
     found = records_of(search.select(selection, after, use_index=use_index))
     records = []
     for ref, record in islice(found, limit):
-        records.append(redacted(ref, record))
+        records.append(redacted(search.reader, ref, record))
         if include_payload:
             records[-1]["payload_json"] = search.keys.readable(record).payload.copy()
     has_more = next(found, None) is not None
@@ -69,7 +100,7 @@ def page_of(
         "record_count": len(records),
         "payload_included": include_payload,
         "has_more": has_more,
-        "next": records[-1]["record"] if has_more else None,
+        "next": _next(search.reader, after, records) if has_more else None,
         "records": records,
     }
 
@@ -87,9 +118,10 @@ def query_lineage(
     keys = ReaderKeys(store.config)
     try:
         selection = Selection({checked_field(field, lambda: keys.rules.fields): (value,)})
-        cursor = Ref.parse(after) if isinstance(after, str) else after
+        cursor = parse_after(after) if isinstance(after, str) else after
     except ValueError as error:
         raise ConfigError(f"The field or the cursor {error}.") from None
+    require_known_stores(store, cursor)
     with store.reader() as reader:
         search = Search(reader, keys)
         page = page_of(search, selection, limit=limit, after=cursor, include_payload=include_payload)

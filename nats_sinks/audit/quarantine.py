@@ -47,7 +47,7 @@ def summarize(search: Search, choice: Choice, limit: int) -> dict[str, Any]:
         if record.detail in seen or len(seen) < 1000:
             seen[record.detail] += 1
         if len(records) < limit:
-            records.append(redacted(ref, record))
+            records.append(redacted(search.reader, ref, record))
     reasons = [
         {
             "reason": reason,

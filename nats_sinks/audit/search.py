@@ -2,7 +2,7 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import chain
 from operator import itemgetter
@@ -18,9 +18,12 @@ from nats_sinks.records.record import ANY_QUARANTINE, ANY_REPLAY, Record, Ref, T
 from nats_sinks.store.indexing import IndexReach
 from nats_sinks.store.reader import Reader
 from nats_sinks.store.storage import Span
+from nats_sinks.store.union import UnionReader
 
 Row = tuple[str, bytes, Record | Tombstone]
 """A message's log, line and entry."""
+After = Ref | Mapping[str, Ref] | None
+"""Where a page ended: at a record, or, by the name of each store, at the last record that was given of it."""
 Progress = Callable[[int], None]
 """Told how many more entries were read."""
 
@@ -50,6 +53,8 @@ class Search:
         self.locked = 0
         """Encrypted records that could not be judged."""
         self._beyond: dict[str, list[Span]] = {}
+        members = reader.members if isinstance(reader, UnionReader) else {}
+        self._members = {name: Search(member, keys, progress) for name, member in members.items()}
 
     @cached_property
     def superseded(self) -> set[Ref | None]:
@@ -68,9 +73,9 @@ class Search:
         return not any(span.log == log and span.start <= index < span.stop for span in self.beyond_index(field))
 
     def require_complete(self) -> None:
-        if self.locked:
+        if locked := self.locked + sum(member.locked for member in self._members.values()):
             raise CustodyError(
-                f"The answer is partial: {self.locked:,} encrypted records could not be judged. "
+                f"The answer is partial: {locked:,} encrypted records could not be judged. "
                 "Put their keys in the config's `encryption` section."
             )
 
@@ -80,10 +85,14 @@ class Search:
             return min(fields, key=lambda field: (_count(self.beyond_index(field)), field in _BROAD_FIELDS))
         return "quarantine" if selection.where.get("status") == ("quarantined",) else None
 
-    def select(self, selection: Selection, after: Ref | None = None, *, use_index: bool = True) -> Iterator[Row]:
+    def select(self, selection: Selection, after: After = None, *, use_index: bool = True) -> Iterator[Row]:
         """Yield the selected messages in the order of storing, from the one that follows `after`."""
-        if after and not 0 <= after.index < self.reader.sizes.get(after.log, 0):
+        if isinstance(after, Ref) and not 0 <= after.index < self.reader.sizes.get(after.log, 0):
             raise ConfigError(f"--after {after} is no record of this store. Start from the first page.")
+        if self._members:
+            return self._select_in_each(selection, after, use_index)
+        if isinstance(after, Mapping):
+            raise ConfigError("--after is from a query of several stores. Start from the first page.")
         matcher = Matcher(selection, self.keys, self._is_indexed)
         field = self.index_for(selection) if use_index else None
         if field is None:
@@ -99,6 +108,13 @@ class Search:
             sources.append(self._look_up(field, selection, matcher, None))
         rows = heapq.merge(*sources, key=_order_of_storing) if len(sources) > 1 else sources[0]
         return _following(iter(rows), after) if after else iter(rows)
+
+    def _select_in_each(self, selection: Selection, after: After, use_index: bool) -> Iterator[Row]:
+        """Each store goes on from a place of its own, since their clocks and commits keep no common order."""
+        places = after if isinstance(after, Mapping) else {}
+        found = [each.select(selection, places.get(name), use_index=use_index) for name, each in self._members.items()]
+        rows = iter(heapq.merge(*found, key=_order_of_storing))
+        return _following(rows, after) if isinstance(after, Ref) else rows
 
     def in_log_order(self, selection: Selection, *, use_index: bool = True) -> Iterator[Row]:
         """Yield the selected messages one log after another, or, by a lineage field, in the order of storing."""

@@ -59,7 +59,7 @@ class Tracer:
                     dangling += 1
                     child |= {"dangling": True, "value": value}
                 elif (target[0], direction) in seen:
-                    child |= redacted(*target) | {"repeated": True}
+                    child |= redacted(self._search.reader, *target) | {"repeated": True}
                 else:
                     seen.add((target[0], direction))
                     child |= self._node(*target)
@@ -75,7 +75,8 @@ class Tracer:
             for profile, metadata in self._applied(record)
             for label, path in profile.declared.shown.items()
         }
-        return redacted(ref, record) | {"provenance": {label: value for label, value in shown.items() if value}}
+        provenance = {label: value for label, value in shown.items() if value}
+        return redacted(self._search.reader, ref, record) | {"provenance": provenance}
 
     def _links_of(self, record: Record) -> list[TraceEdge]:
         declared = (link for profile, _ in self._applied(record) for link in profile.declared.links)

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import Struct, field
 
+from nats_sinks.audit.checkpoints import log_of_note, share_out
 from nats_sinks.audit.damage import locate
 from nats_sinks.audit.retention import review
 from nats_sinks.audit.retention.book import KINDS, Book
@@ -15,8 +16,8 @@ from nats_sinks.audit.search import Progress, no_progress
 from nats_sinks.common import ranges
 from nats_sinks.common.ranges import Range
 from nats_sinks.errors import CustodyError
-from nats_sinks.ledger.commit import Commit, decode_commit, log_of
-from nats_sinks.ledger.note import Checkpoint, UnknownKey, Verifier, verify_note
+from nats_sinks.ledger.commit import Commit, decode_commit
+from nats_sinks.ledger.note import UnknownKey, Verifier, verify_note
 from nats_sinks.ledger.tree import Tree
 from nats_sinks.records.record import Artifact, Entry, Notice, Record, Ref, Tombstone, decode_entry
 from nats_sinks.store.artifact_files import ArtifactFiles
@@ -79,6 +80,12 @@ class Verification(Struct):
         else:
             self.faults_not_listed += 1
 
+    def take(self, other: "Verification") -> None:
+        """Add the result for another store."""
+        self.ok = self.ok and other.ok
+        for name in set(self.__struct_fields__) - {"ok"}:
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+
 
 class Prior(Struct):
     """What earlier runs established. With none of it, a run checks everything."""
@@ -137,7 +144,7 @@ class StoreCheck:
         for stray in self.strays:
             result.add(Fault(None, stray, "belongs to no log. Move it out of the store"))
         if not checks and result.ok:
-            what = "holds no log. Check the config's `sink`, or run the daemon first"
+            what = f"holds no log. Check the config's `{store.config.store_key}`, or run the daemon first"
             result.add(Fault(None, store.describe(), what))
         return result
 
@@ -349,12 +356,23 @@ def verify(
     checkpoints: Sequence[str] = (),
 ) -> Verification:
     """Check the whole store. It trusts `keys` alone if there are any, else the config's and the state directory's."""
-    return StoreCheck(store, keys, artifacts).run(progress, checkpoints)
+    shares, unclaimed = share_out(store, checkpoints)
+    result = Verification()
+    for member in store.members:
+        result.take(StoreCheck(member, keys, artifacts).run(progress, shares[member.config.store_name]))
+    for note in () if store.out_of_reach else unclaimed:  # It may be of one that could not be asked.
+        result.add(unclaimed_fault(note))
+    return result
+
+
+def unclaimed_fault(note: str) -> Fault:
+    log = log_of_note(note)
+    return Fault(log, f"log {log}", "no store of the config has it, and a checkpoint of it was given")
 
 
 def _compare_with_checkpoint(storage: Storage, note: str, trusted: Sequence[Verifier], result: Verification) -> None:
     """Every batch is checked against the one before it, so a match shows that the log only grew since."""
-    log = log_of(Checkpoint.parse(note).origin)
+    log = log_of_note(note)
     try:
         verify_note(note, trusted)
     except ValueError as error:

@@ -5,7 +5,10 @@ from nats_sinks.audit.coverage import loss_as_json
 from nats_sinks.cli.losses import describe_loss
 from nats_sinks.cli.options import WORDS, with_format, with_store
 from nats_sinks.cli.output import plural, print_json, say
+from nats_sinks.config.routing import DEFAULT_STORE
+from nats_sinks.store.several import other_stores
 from nats_sinks.store.store import Store
+from nats_sinks.store.union import UnionStore
 
 _MAX_LINES = 20
 
@@ -26,7 +29,12 @@ def command(store: Store, authority: str, reason: str, offline: bool, dry_run: b
     Example:
       nats-sink accept-loss nats-sink.toml --authority "Duty officer" --reason "Stream limit, since raised"
     """
-    losses = [loss_as_json(loss) for loss in accept_losses(store, authority, reason, offline=offline, dry_run=dry_run)]
+    if store.config.store_name != DEFAULT_STORE:
+        raise click.BadParameter("a loss is a stream's, and is entered in `default`.", param_hint="--store")
+    with other_stores(store) as others:
+        whole = UnionStore(store.config.whole, [store, *others]) if others else store
+        accepted = accept_losses(whole, authority, reason, offline=offline, dry_run=dry_run)
+    losses = [loss_as_json(loss) for loss in accepted]
     if as_json:
         print_json({"dry_run": dry_run, "losses": losses})
         return

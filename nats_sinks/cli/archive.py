@@ -1,7 +1,9 @@
 import click
 
 from nats_sinks.cli.options import with_format, with_store
-from nats_sinks.cli.output import plural, print_json, say
+from nats_sinks.cli.output import plural, say
+from nats_sinks.cli.sweep import Emit, in_each_store
+from nats_sinks.errors import NothingToArchive
 from nats_sinks.store.log import Archived
 from nats_sinks.store.store import Store
 
@@ -18,10 +20,26 @@ def command(store: Store, as_json: bool) -> None:
     Example:
       nats-sink archive nats-sink.toml
     """
+    passed_over = []
+
+    def archive_one(member: Store, emit: Emit) -> None:
+        try:
+            _archive(member, emit, as_json=as_json)
+        except NothingToArchive as error:
+            passed_over.append(member)
+            if len(passed_over) == len(store.members):
+                raise
+            if not as_json:
+                say(f"Skipped. {error}")
+
+    in_each_store(store, archive_one, as_json=as_json)
+
+
+def _archive(store: Store, emit: Emit, *, as_json: bool) -> None:
     store.require_logs()
     done = store.log.archive()
     if as_json:
-        print_json(done._asdict())
+        emit(done._asdict())
     else:
         _print(done)
     done.require_complete()

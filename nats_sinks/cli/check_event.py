@@ -3,11 +3,10 @@ from typing import Any, BinaryIO
 
 import click
 
-from nats_sinks.admission.admit import Admission
+from nats_sinks.admission.routes import Router
 from nats_sinks.audit.retention.schedule import Schedule
 from nats_sinks.cli.options import TEXT, with_config, with_format
 from nats_sinks.cli.output import plural, print_json, say
-from nats_sinks.common import subjects
 from nats_sinks.config.base import read_text
 from nats_sinks.config.model import Config
 from nats_sinks.jetstream.messages import as_delivered, make_message
@@ -36,7 +35,7 @@ def command(
     body: BinaryIO | None,
     as_json: bool,
 ) -> None:
-    """Say offline what would happen to an event, and why.
+    """Say offline what would happen to an event, where, and why.
 
     FILE (or -) has one or more JSON objects with any of subject, headers, message_id, metadata, body and
     body_base64. Or give the parts as options. Exits 1 if an event would not be stored.
@@ -69,9 +68,9 @@ def command(
             raise click.UsageError(
                 "Write a header as 'Name: value' on one line, and a subject without spaces."
             ) from None
-    admission, schedule = Admission(config), Schedule(config.retention)
+    router, schedule = Router(config), Schedule(config.retention)
     verdicts = [
-        _verdict(config, schedule, admission.admit(as_delivered(each)), each.subject.decode()) for each in messages
+        _verdict(config, schedule, *router.admit(as_delivered(each)), each.subject.decode()) for each in messages
     ]
     if as_json:
         print_json(verdicts[0] if len(verdicts) == 1 else verdicts)
@@ -80,9 +79,10 @@ def command(
     raise SystemExit(any(verdict["status"] != "stored" for verdict in verdicts))
 
 
-def _verdict(config: Config, schedule: Schedule, record: Record, subject: str) -> dict[str, Any]:
-    if not any(subjects.matches(pattern, subject) for pattern in config.filters or [">"]):
-        detail = f"the consumer takes only {', '.join(config.filters)}"
+def _verdict(config: Config, schedule: Schedule, store: str, record: Record, subject: str) -> dict[str, Any]:
+    if not (sources := [source.source_name for source in config.by_source() if source.takes(subject)]):
+        filters = ", ".join(pattern for source in config.by_source() for pattern in source.filters)
+        detail = f"the {'consumers take' if config.sources else 'consumer takes'} only {filters}"
         return {"status": "ignored", "reason": "outside_filter", "detail": detail, "subject": subject}
     rule = schedule.rule_for(record)
     return {
@@ -90,6 +90,8 @@ def _verdict(config: Config, schedule: Schedule, record: Record, subject: str) -
         "reason": record.reason,
         "detail": record.detail,
         "subject": subject,
+        **({"sources": sources} if config.sources else {}),
+        **({"store": store} if config.stores else {}),
         "message_id": record.message_id,
         "priority": record.priority,
         "classification": record.classification,
@@ -110,7 +112,8 @@ def _print(verdicts: list[dict[str, Any]]) -> None:
         why = f": {verdict['reason']}: {verdict['detail']}" if verdict["reason"] else ""
         flags = f", flagged {', '.join(verdict['flags'])}" if verdict.get("flags") else ""
         which = f"Event {number}" if len(verdicts) > 1 else "It"
-        say(f"{which} would be {verdict['status']}{flags}{why}.", color="red" if why else "green")
+        where = f" in {verdict['store']}" if "store" in verdict else ""
+        say(f"{which} would be {verdict['status']}{where}{flags}{why}.", color="red" if why else "green")
     if len(verdicts) > 1:
         return say(
             f"{plural(sum(bool(each['reason']) for each in verdicts), 'event')} of {len(verdicts)} would not be stored."

@@ -1,5 +1,6 @@
 import click
 
+from nats_sinks.audit.lineage import store_of
 from nats_sinks.cli.options import (
     with_format,
     with_store_to_read,
@@ -24,7 +25,7 @@ def command(store: Store, as_json: bool) -> None:
         heads = reader.signed_heads()
     if as_json:
         each = [
-            {"log": log, "size": head.size, "root": head.tree().root(), "note": head.checkpoint}
+            {"log": log, "size": head.size, "root": head.tree().root(), "note": head.checkpoint} | store_of(reader, log)
             for log, head in heads.items()
         ]
         print_json({"checkpoints": each})

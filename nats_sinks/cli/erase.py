@@ -7,9 +7,12 @@ from nats_sinks.audit.retention.plan import Fate, Request, Tally, plan
 from nats_sinks.audit.selection import Selection
 from nats_sinks.cli import erasing
 from nats_sinks.cli.options import REF, WORDS, with_format, with_store
-from nats_sinks.cli.output import plural, print_json, progress_bar, say
+from nats_sinks.cli.output import plural, progress_bar, say
 from nats_sinks.cli.selecting import with_binding_selection
+from nats_sinks.cli.sweep import Emit, Sweep
+from nats_sinks.errors import CustodyError
 from nats_sinks.records.record import Ref
+from nats_sinks.store.several import despite_outages
 from nats_sinks.store.store import Store
 
 _NAMES_SHOWN = 10
@@ -51,23 +54,55 @@ def command(
     """
     if selection.takes_all and not records:
         raise click.UsageError("Say what to erase: --where, --subject, --field with --value, or --record.")
-    request = Request(None if selection.takes_all else selection, frozenset(records), authority, reason, before_expiry)
-    with progress_bar("Counting", store, passes=2) as progress:
-        planned, book = plan(store, request, progress, excused=store.closed_logs() if accept_damage else ())
-    if not as_json:
-        say(f"To erase: {plural(planned.fates[Fate.ERASE], 'record')}.")
-        _print_left(planned)
-    elif not yes:
-        print_json({"to_erase": planned.fates[Fate.ERASE]} | _left_as_json(planned))
-    erasing.warn_of_review(book)
+    chosen = None if selection.takes_all else selection
+    requests = {
+        name: Request(chosen, refs, authority, reason, before_expiry)
+        for name, refs in _by_store(store, records).items()
+        if chosen or refs
+    }
+
+    def show_plan(store: Store, emit: Emit) -> None:
+        request, excused = requests[store.config.store_name], store.closed_logs() if accept_damage else ()
+        with progress_bar("Counting", store, passes=2) as progress:
+            planned, book = plan(store, request, progress, excused)
+        if not as_json:
+            say(f"To erase: {plural(planned.fates[Fate.ERASE], 'record')}.")
+            _print_left(planned)
+        elif not yes:
+            emit({"to_erase": planned.fates[Fate.ERASE]} | _left_as_json(planned))
+        erasing.warn_of_review(book)
+
+    def erase(store: Store, emit: Emit) -> None:
+        _erase(store, emit, requests[store.config.store_name], accept_damage=accept_damage, as_json=as_json)
+
+    sweep = Sweep(store, as_json=as_json, stores=[each for each in store.members if each.config.store_name in requests])
+    sweep.run(show_plan)
     if not yes:
-        erasing.confirm()
+        erasing.confirm_plans(sweep)
+    sweep.run(erase)
+    sweep.print_document()
+    sweep.end()
+
+
+def _by_store(store: Store, records: tuple[Ref, ...]) -> dict[str, frozenset[Ref]]:
+    """Give each record to its store. A mistyped name stops the erasure in all of them."""
+    if len(store.members) == 1 or not records:
+        return {each.config.store_name: frozenset(records) for each in store.members}
+    with despite_outages(store) as reached:
+        for ref in records:
+            if not ((head := reached.storage.head(ref.log)) and ref.index < head.size):
+                raise CustodyError(f"There is no entry {ref} in any store. Check its name.")
+    logs = {each.config.store_name: each.storage.logs() for each in store.members}
+    return {name: frozenset(ref for ref in records if ref.log in logs[name]) for name in logs}
+
+
+def _erase(store: Store, emit: Emit, request: Request, *, accept_damage: bool, as_json: bool) -> None:
     with progress_bar("Erasing", store, passes=erasure.PASSES) as progress:
         result = erasure.apply(store, request, progress, accept_damage=accept_damage)
     unmet = sum(result.left.fates[fate] for fate in _UNMET)
     ok = result.ok and not unmet and not result.artifacts.waiting
     if as_json:
-        print_json({"ok": ok} | erasing.result_as_json(result) | _left_as_json(result.left))
+        emit({"ok": ok} | erasing.result_as_json(result) | _left_as_json(result.left))
     else:
         erasing.print_result(store, result)
         if ok and (similar := result.left.fates[Fate.SIMILAR]):

@@ -9,6 +9,7 @@ from nats_sinks.audit.retention.book import Book
 from nats_sinks.audit.retention.erasure import Result
 from nats_sinks.audit.retention.plan import Fate
 from nats_sinks.cli.output import plural, say
+from nats_sinks.cli.sweep import Sweep
 from nats_sinks.store.store import Store
 
 with_yes = click.option("--yes", is_flag=True, help="Do not ask first.")
@@ -25,10 +26,24 @@ def confirm() -> None:
     click.confirm("Erase them for good?", abort=True, err=True)
 
 
+def confirm_plans(sweep: Sweep) -> None:
+    """Ask once for all stores, unless none has a plan."""
+    sweep.print_document()
+    if not sweep.sound:
+        sweep.end()
+    confirm()
+
+
 def warn_of_review(book: Book) -> None:
     if book.unreviewed:
         advice = "Nothing is erased until `nats-sink hold review CONFIG`"
         say(f"The store lost entries, and holds may be among them. {advice}.", color="yellow", err=True)
+    for doubt in book.doubts:
+        say(
+            f"Nothing is erased while another store may have holds that are not known. {doubt}",
+            color="yellow",
+            err=True,
+        )
 
 
 def result_as_json(result: Result) -> dict[str, Any]:
@@ -70,6 +85,7 @@ def print_result(store: Store, result: Result) -> None:
         remain = "remains" if copy["count"] == 1 else "remain"
         say(f"Outside the store, {plural(copy['count'], copy['what'])} of them {remain} in {copy['where']}.")
     if result.erased:
-        say(f"The stream {store.config.nats.stream} keeps the messages themselves until its limits remove them.")
+        for stream in dict.fromkeys(source.nats.stream for source in store.config.by_source()):
+            say(f"The stream {stream} keeps the messages themselves until its limits remove them.")
     for trace in result.traces:
         say(trace, color="yellow")

@@ -1,18 +1,20 @@
 import time
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 import click
 
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.retention.book import Book, release_hold, review_holds
-from nats_sinks.audit.retention.holds import Hold, add_hold
+from nats_sinks.audit.retention.book import Book, NoSuchHold, by_id, release_hold, review_holds
+from nats_sinks.audit.retention.holds import Hold, add_hold, share_hold
 from nats_sinks.audit.retention.scope import Scopes
 from nats_sinks.audit.search import Progress, Search, records_of
 from nats_sinks.audit.selection import Selection
-from nats_sinks.cli.options import WORDS, Parsed, with_format, with_store, with_store_to_read
+from nats_sinks.cli.options import WORDS, Parsed, was_store_named, with_each_store_to_read, with_format, with_store
 from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
 from nats_sinks.cli.selecting import with_binding_selection
+from nats_sinks.cli.sweep import Emit, Sweep, in_each_store
 from nats_sinks.common.times import format_time, parse_duration, parse_time
 from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.store import Store
@@ -82,19 +84,49 @@ def add(
     """Place a hold on all records, present and future, that match or may match.
 
     It then reads the store, to say how many it covers. --subject '>' holds everything.
+    Without --store it is for every store, also for one that is added later.
     """
     scope = selection.narrowed("classification", classification)
     if scope.takes_all:
         raise click.UsageError("Say what to hold: --where, --subject, --classification, or --field with --value.")
-    hold = add_hold(store, scope, authority, reason, expires)
+    placed: list[Hold] = []
+    counts: dict[str, int] = {}
+
+    def place(store: Store, emit: Emit) -> None:
+        if placed:
+            share_hold(store, placed[0])
+        else:
+            placed.append(add_hold(store, scope, authority, reason, expires, is_shared=not was_store_named()))
+
+    def count(store: Store, emit: Emit) -> None:
+        reader = store.reader(OnDamage.SKIP)
+        with progress_bar("Counting", store) as progress:
+            counts[store.config.store_name] = _count_covered(store, reader, placed, progress)[placed[0].id]
+        if not sweep.is_several:
+            _print_covered(_as_json(placed[0], sum(counts.values())), as_json=as_json)
+        reader.finish()
+
+    sweep = Sweep(store)
+    sweep.run(place, headings=False)
+    if not placed:
+        sweep.end()
+    names = [each.config.store_name for each in sweep.sound]
     if not as_json:
         end = f"until {format_time(expires, 'seconds')}" if expires else "until it is released"
-        say(f"Placed {hold.id} on {hold.scope.describe()}, {end}.")
-    reader = store.reader(OnDamage.SKIP)
-    with progress_bar("Counting", store) as progress:
-        covered = _count_covered(store, reader, [hold], progress)[hold.id]
+        where = f", in {', '.join(names)}" if store.config.whole.stores else ""
+        say(f"Placed {placed[0].id} on {placed[0].scope.describe()}, {end}{where}.")
+    if len(names) < len(store.members):
+        sweep.fail("The hold is placed. A store that it did not reach takes it up before anything is erased there.")
+    sweep.run(count, headings=False)
+    if sweep.is_several:
+        _print_covered(_as_json(placed[0], sum(counts.values())) | {"stores": names}, as_json=as_json)
+    sweep.end()
+
+
+def _print_covered(hold: dict[str, Any], *, as_json: bool) -> None:
+    covered = hold["records"]
     if as_json:
-        print_json(_as_json(hold, covered))
+        print_json(hold)
     elif covered:
         say(f"It covers {plural(covered, 'record')} now, and any that match later.", color="green")
     if not covered:
@@ -103,28 +135,52 @@ def add(
             color="yellow",
             err=True,
         )
-    reader.finish()
 
 
 @command.command("list")
-@with_store_to_read
+@with_each_store_to_read
 @with_format
 def list_(store: Store, as_json: bool) -> None:
     """List all holds, with how many records each active one covers."""
-    book, reader = Book(ReaderKeys(store.config).digest_key), store.reader(OnDamage.SKIP)
-    with progress_bar("Counting", store, passes=2) as progress:
-        book.catch_up(reader, progress)
-        book.add_saved_copies(store)
-        counts = _count_covered(store, reader, book.active_holds(), progress)
-    if as_json:
-        holds = [_as_json(hold, counts.get(hold.id)) for hold in book.holds]
-        print_json({"holds": holds, "needs_review": bool(book.unreviewed)})
-    elif book.holds or not reader.problems:
-        _print_list(book, counts)
-    reader.finish()
+    books: dict[str, Book] = {}
+    counts = Counter[str]()
+
+    def show(*, is_whole: bool) -> None:
+        holds, with_stores = by_id(books), bool(store.config.whole.stores)
+        losses = [why for book in books.values() for why in book.unreviewed.values()]
+        if as_json:
+            listed = [
+                _as_json(hold, counts.get(hold.id)) | ({"stores": names} if with_stores else {})
+                for hold, names in holds
+            ]
+            print_json({"holds": listed, "needs_review": bool(losses)})
+        elif holds or is_whole:
+            _print_list(holds, counts, losses, with_stores=with_stores)
+
+    def read(store: Store, emit: Emit) -> None:
+        book, reader = Book(ReaderKeys(store.config).digest_key), store.reader(OnDamage.SKIP)
+        with progress_bar("Counting", store, passes=2) as progress:
+            book.catch_up(reader, progress)
+            book.add_saved_copies(store)
+            book.add_shared(store)
+            counts.update(_count_covered(store, reader, book.active_holds(), progress))
+        books[store.config.store_name] = book
+        if not sweep.is_several:
+            show(is_whole=not (reader.problems or book.doubts))
+            for doubt in book.doubts:
+                sweep.fail(f"The list may lack holds that are for every store. {doubt}")
+        reader.finish()
+
+    sweep = Sweep(store)
+    sweep.run(read, headings=False)
+    if sweep.is_several:
+        show(is_whole=len(sweep.sound) == len(store.members))
+    sweep.end()
 
 
-def _print_list(book: Book, counts: dict[str, int]) -> None:
+def _print_list(
+    holds: list[tuple[Hold, list[str]]], counts: dict[str, int], losses: list[str], *, with_stores: bool
+) -> None:
     rows = [
         [
             hold.id,
@@ -134,19 +190,21 @@ def _print_list(book: Book, counts: dict[str, int]) -> None:
             hold.authority,
             hold.reason,
             *(at_ns and format_time(at_ns, "seconds") for at_ns in (hold.placed_at_ns, hold.expires_at_ns)),
+            *([", ".join(names)] if with_stores else []),
         ]
-        for hold in book.holds
+        for hold, names in holds
     ]
     if rows:
-        print_table(["id", "state", "scope", "records", "authority", "reason", "placed", "expires"], rows)
+        headings = ["id", "state", "scope", "records", "authority", "reason", "placed", "expires"]
+        print_table([*headings, "in force in"] if with_stores else headings, rows)
     else:
         say("The store has no hold.")
-    for hold in book.active_holds():
+    for hold in (hold for hold, names in holds if names):
         if not hold.is_readable:
             say(f"NOTE  Without its digest key, {hold.id} cannot be read, and holds records of any value.")
         elif not counts[hold.id]:
             say(f"NOTE  {hold.id} covers 0 records.", color="yellow")
-    for why in book.unreviewed.values():
+    for why in losses:
         advice = "Nothing is erased until `nats-sink hold review CONFIG`"
         say(f"NOTE  The store lost entries ({why}), so this list may lack holds. {advice}.", color="yellow")
 
@@ -158,8 +216,23 @@ def _print_list(book: Book, counts: dict[str, int]) -> None:
 @click.option("--reason", type=WORDS)
 def release(store: Store, hold_id: str, authority: str, reason: str | None) -> None:
     """End a hold. The next `retention apply` may erase what it kept."""
-    released = release_hold(store, hold_id.strip().lower(), authority, reason)
-    say(f"Released {hold_id}." if released else f"{hold_id} was released already.")
+    released: dict[str, bool] = {}
+
+    def release_in(store: Store, emit: Emit) -> None:
+        with suppress(NoSuchHold):
+            released[store.config.store_name] = release_hold(store, hold_id.strip().lower(), authority, reason)
+
+    sweep = Sweep(store)
+    sweep.run(release_in, headings=False)
+    if names := [name for name, is_new in released.items() if is_new]:
+        say(f"Released {hold_id} in {', '.join(names)}." if store.config.whole.stores else f"Released {hold_id}.")
+    elif released:
+        say(f"{hold_id} was released already.")
+    else:
+        sweep.fail(str(NoSuchHold(hold_id.strip().lower())))
+    if len(sweep.sound) < len(store.members):
+        sweep.fail("Run it again once every store answers: the hold stays in force in any that did not.")
+    sweep.end()
 
 
 @command.command()
@@ -168,8 +241,12 @@ def release(store: Store, hold_id: str, authority: str, reason: str | None) -> N
 @click.option("--reason", required=True, type=WORDS, help="How they know.")
 def review(store: Store, authority: str, reason: str) -> None:
     """After lost entries, confirm that no hold is missing, so that erasing can go on."""
-    losses, holds = review_holds(store, authority, reason)
-    if losses:
-        say(f"Recorded that the {plural(len(holds), 'hold')} in force are all there should be. Erasing can go on.")
-    else:
-        say("No entries were lost since the last review, so there is nothing to confirm.")
+
+    def review_in(store: Store, emit: Emit) -> None:
+        losses, holds = review_holds(store, authority, reason)
+        if losses:
+            say(f"Recorded that the {plural(len(holds), 'hold')} in force are all there should be. Erasing can go on.")
+        else:
+            say("No entries were lost since the last review, so there is nothing to confirm.")
+
+    in_each_store(store, review_in)

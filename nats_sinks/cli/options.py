@@ -19,6 +19,7 @@ from nats_sinks.errors import ConfigError
 from nats_sinks.ledger.note import Verifier
 from nats_sinks.records.record import Ref
 from nats_sinks.store.plugins import open_store
+from nats_sinks.store.several import despite_outages
 from nats_sinks.store.state import read_public_keys
 from nats_sinks.store.store import Store
 
@@ -77,28 +78,69 @@ def with_config(function: Command) -> Command:
     return command
 
 
-def with_store(function: Command) -> Command:
-    """Add the CONFIG argument, and pass its open store first."""
+with_store_name = click.option(
+    "--store",
+    "store_name",
+    type=TEXT,
+    metavar="NAME",
+    help="One store or replica; [sink] is `default`.  [default: all]",
+)
 
+
+def chosen(config: Config, name: str | None) -> Config:
+    """Narrow the config to what --store names."""
+    if name is None:
+        return config
+    names = [*config.store_names, *config.replica_names]
+    if name.strip().lower() not in names:
+        raise click.BadParameter(f"use one of: {', '.join(names)}.", param_hint="--store")
+    return config.for_store(name.strip().lower())
+
+
+def was_store_named() -> bool:
+    return click.get_current_context().params["store_name"] is not None
+
+
+def _with_open_store(function: Command, *, writes: bool) -> Command:
     @with_config
+    @with_store_name
     @wraps(function)
-    def command(config: Config, **options: Any) -> None:
-        with open_store(config) as store:
+    def command(config: Config, store_name: str | None, **options: Any) -> None:
+        config = chosen(config, store_name)
+        if writes and config.is_replica:
+            raise click.BadParameter(f"{config.store_name} is a replica, which is only read.", param_hint="--store")
+        with open_store(config, copy=config.is_replica) as store:
             function(store, **options)
 
     return command
 
 
-def with_store_to_read(function: Command) -> Command:
+def with_store(function: Command) -> Command:
+    """Add the CONFIG argument and --store, and pass the open store first. Several are the `members` of one."""
+    return _with_open_store(function, writes=True)
+
+
+def with_each_store_to_read(function: Command) -> Command:
     """Do as `with_store`, and add --key and --copy, which say what the store is checked against."""
 
-    @with_store
     @with_public_keys()
     @click.option("--copy", "is_copy", is_flag=True, help="This is a copy, so it may be behind the state directory.")
     @wraps(function)
     def command(store: Store, trusted: list[Verifier], is_copy: bool, **options: Any) -> None:
-        store.keys, store.is_copy = trusted, is_copy
+        store.keys, store.is_copy = trusted, is_copy or store.is_copy
         function(store, **options)
+
+    return _with_open_store(command, writes=False)
+
+
+def with_store_to_read(function: Command) -> Command:
+    """Do as `with_each_store_to_read`, to read all as one. A store that is out of reach fails it at the end."""
+
+    @with_each_store_to_read
+    @wraps(function)
+    def command(store: Store, **options: Any) -> None:
+        with despite_outages(store) as reached:
+            function(reached, **options)
 
     return command
 

@@ -5,7 +5,7 @@ import click
 import msgspec
 
 from nats_sinks.audit.bundle import MAX_BUNDLE_BYTES, make_bundle
-from nats_sinks.audit.checkpoints import read_checkpoints
+from nats_sinks.audit.checkpoints import read_checkpoints, without_others_notes
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.lineage import MAX_LIMIT
 from nats_sinks.audit.search import Search, records_of
@@ -53,7 +53,9 @@ def command(
     selections = [Selection({"message_id": (each,)}) for each in message_ids]
     if not selection.takes_all:
         selections.append(selection)
-    earlier, refs = read_checkpoints(checkpoint) if checkpoint else [], list(records)
+    earlier, refs = without_others_notes(store, read_checkpoints(checkpoint)) if checkpoint else [], list(records)
+    if checkpoint and not earlier:
+        raise click.UsageError("The checkpoints are all of other stores, so they would prove nothing.")
     with store.reader() as reader, progress_bar("Searching", store) as progress:
         search = Search(reader, ReaderKeys(store.config), progress)
         for each in selections:

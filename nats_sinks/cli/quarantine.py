@@ -20,6 +20,7 @@ from nats_sinks.cli.options import (
 )
 from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
 from nats_sinks.cli.selecting import with_selection
+from nats_sinks.cli.sweep import Emit, in_each_store
 from nats_sinks.common.times import format_time
 from nats_sinks.errors import CustodyError, IntegrityError
 from nats_sinks.records.record import ANY_QUARANTINE, Ref
@@ -74,11 +75,11 @@ def list_(store: Store, choice: Choice, limit: int, as_json: bool) -> None:
     if as_json:
         print_json(summary)
     else:
-        _print_summary(summary, limit)
+        _print_summary(summary, limit, with_streams=bool(store.config.sources))
     search.require_complete()
 
 
-def _print_summary(summary: dict[str, Any], limit: int) -> None:
+def _print_summary(summary: dict[str, Any], limit: int, *, with_streams: bool) -> None:
     if summary["count"]:
         groups = [(each["reason"], each["count"], each["details"]) for each in summary["reasons"]]
         rows = [
@@ -88,9 +89,13 @@ def _print_summary(summary: dict[str, Any], limit: int) -> None:
         ]
         print_table(["reason", "count", "commonest details"], rows, max_cell=200)
         say()
-        columns = ("record", "stream_sequence", "subject", "message_id", "reason")
-        rows_ = [[record[column] for column in columns] for record in summary["records"]]
-        print_table(["record", "sequence", "subject", "message id", "reason"], rows_)
+        columns = {"record": "record", "stream_name": "stream", "stream_sequence": "sequence", "subject": "subject"}
+        columns |= {"message_id": "message id", "reason": "reason"}
+        if not with_streams:
+            del columns["stream_name"]
+        if any("store" in record for record in summary["records"]):
+            columns["store"] = "store"
+        print_table(list(columns.values()), [[record[name] for name in columns] for record in summary["records"]])
     more = f" The oldest {limit} are listed." if summary["has_more"] else ""
     say(f"{plural(summary['count'], 'message')} in quarantine.{more}")
 
@@ -110,7 +115,8 @@ def show(store: Store, which: Ref | int, include_payload: bool, keys: ReaderKeys
             cause = "Several quarantine records have the sequence" if found else "No quarantine record is"
             raise CustodyError(f"{cause} {which}. Take a record's name from `nats-sink quarantine list CONFIG`.")
         ref, record = found[0]
-        shown: dict[str, Any] = redacted(ref, record) | {"replayed": ref in Search(reader, keys).superseded}
+        shown: dict[str, Any] = redacted(reader, ref, record)
+        shown["replayed"] = ref in Search(reader, keys).superseded
     if include_payload or keys.decrypt:
         try:
             shown["headers"] = record.delivery().headers.decode(errors="backslashreplace")
@@ -141,14 +147,14 @@ def replay_(store: Store, choice: Choice, dry_run: bool, as_json: bool) -> None:
     """
     from nats_sinks.daemon.replay import replay  # Listing needs neither admission nor NATS.
 
-    result = replay(store.config, store, choice, dry_run=dry_run)
-    if as_json:
-        print_json(result)
-    else:
-        _print_replay(result)
-    if result["problems"]:
-        lines = ["Records that are unverified or unreadable were left out.", *result["problems"], f"{VERIFY_ADVICE}."]
-        raise IntegrityError("\n".join(lines))
+    def replay_in(store: Store, emit: Emit) -> None:
+        result = replay(store.config, store, choice, dry_run=dry_run)
+        (emit if as_json else _print_replay)(result)
+        if result["problems"]:
+            left_out = "Records that are unverified or unreadable were left out."
+            raise IntegrityError("\n".join([left_out, *result["problems"], f"{VERIFY_ADVICE}."]))
+
+    in_each_store(store, replay_in, as_json=as_json)
 
 
 def _print_replay(result: dict[str, Any]) -> None:

@@ -3,11 +3,11 @@ from typing import Any
 import click
 
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.lineage import MAX_LIMIT, page_of
-from nats_sinks.audit.search import Search
+from nats_sinks.audit.lineage import MAX_LIMIT, page_of, parse_after, require_known_stores
+from nats_sinks.audit.search import After, Search
 from nats_sinks.audit.selection import Selection
 from nats_sinks.cli.options import (
-    REF,
+    Parsed,
     with_decrypt,
     with_format,
     with_store_to_read,
@@ -15,15 +15,16 @@ from nats_sinks.cli.options import (
 from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
 from nats_sinks.cli.selecting import with_scan, with_selection
 from nats_sinks.common.times import format_time
-from nats_sinks.records.record import Ref
 from nats_sinks.store.store import Store
+
+_AFTER = Parsed("record", parse_after, "a record as other commands print it, such as 0001-9f3a1c2b7d4e:42, or `next`")
 
 
 @click.command()
 @with_store_to_read
 @with_selection
 @click.option("--limit", type=click.IntRange(1, MAX_LIMIT), default=50, show_default=True, help="Records a page.")
-@click.option("--after", type=REF, help="Go on from where the last page ended.")
+@click.option("--after", type=_AFTER, help="Go on from where the last page ended.")
 @with_scan
 @click.option("--include-payload", is_flag=True, help="Show bodies too.")
 @with_decrypt
@@ -33,7 +34,7 @@ def command(
     store: Store,
     scan: bool,
     limit: int,
-    after: Ref | None,
+    after: After,
     selection: Selection,
     include_payload: bool,
     keys: ReaderKeys,
@@ -52,6 +53,7 @@ def command(
         raise click.UsageError("Say what to find: --where, --field with --value, --subject, --since or --until.")
     if dry_run:
         return _print_plan(store, selection, limit, scan=scan, as_json=as_json)
+    require_known_stores(store, after)
     with store.reader() as reader, progress_bar("Searching", store) as progress:
         search, with_bodies = Search(reader, keys, progress), include_payload or keys.decrypt
         page = page_of(search, selection, limit=limit, after=after, include_payload=with_bodies, use_index=not scan)
@@ -77,11 +79,14 @@ def _print(page: dict[str, Any]) -> None:
             record["message_id"],
             record["classification"],
             record["status"] + (f" ({record['reason']})" if record["reason"] else ""),
+            *([record["store"]] if "store" in record else []),
             *([bytes(record["payload_json"]).decode(errors="replace")] if page["payload_included"] else []),
         ]
         for record in page["records"]
     ]
     headings = ["created", "message", "subject", "message id", "classification", "status"]
+    if rows and "store" in page["records"][0]:
+        headings.append("store")
     if rows and page["payload_included"]:
         print_table([*headings, "payload"], rows, max_cell=2000)
     elif rows:

@@ -1,8 +1,10 @@
 import click
 
-from nats_sinks.cli.options import with_store
+from nats_sinks.cli.options import was_store_named, with_store
 from nats_sinks.cli.output import progress_bar, say
+from nats_sinks.cli.sweep import Emit, in_each_store
 from nats_sinks.daemon.recovery import recover
+from nats_sinks.errors import CustodyError
 from nats_sinks.store.continuity import Consent
 from nats_sinks.store.store import Store
 
@@ -23,7 +25,16 @@ def command(store: Store, accept: bool, moved: bool) -> None:
       nats-sink recover nats-sink.toml
       nats-sink recover nats-sink.toml --accept
     """
-    with progress_bar("Reading", store) as progress:
-        for line in recover(store, Consent(accept=accept, moved=moved), progress):
-            say(line)
+
+    def recover_one(store: Store, emit: Emit) -> None:
+        # Accepting one store's restore must not write off another whose disk is not mounted.
+        is_unnamed = bool(store.config.whole.stores) and not was_store_named()
+        if accept and is_unnamed and not (store.storage.exists() and store.storage.logs()):
+            advice = f"If it is gone for good, accept that with --store {store.config.store_name}"
+            raise CustodyError(f"{store.describe()} holds no log. Check that its disk is mounted. {advice}.")
+        with progress_bar("Reading", store) as progress:
+            for line in recover(store, Consent(accept=accept, moved=moved), progress):
+                say(line)
+
+    in_each_store(store, recover_one)
     say("The daemon can go on.", color="green")

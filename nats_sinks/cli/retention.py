@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import click
@@ -6,8 +7,9 @@ from nats_sinks.audit import incremental
 from nats_sinks.audit.retention import erasure
 from nats_sinks.audit.retention.plan import Fate, plan
 from nats_sinks.cli import erasing
-from nats_sinks.cli.options import with_format, with_store, with_store_to_read
-from nats_sinks.cli.output import plural, print_json, print_table, progress_bar, say
+from nats_sinks.cli.options import with_each_store_to_read, with_format, with_store
+from nats_sinks.cli.output import plural, print_table, progress_bar, say
+from nats_sinks.cli.sweep import Emit, Sweep, in_each_store
 from nats_sinks.store.store import Store
 
 _FATES = Fate.ERASE, Fate.HELD, Fate.WAITING, Fate.KEPT
@@ -24,12 +26,15 @@ def command() -> None:
     """
 
 
-def _plan(store: Store, *, accept_damage: bool = False) -> dict[str, Any]:
+def _plan(store: Store, emit: Emit, *, as_json: bool, accept_damage: bool = False) -> None:
     with progress_bar("Counting", store, passes=2) as progress:
         tally, book = plan(store, None, progress, excused=store.closed_logs() if accept_damage else ())
     erasing.warn_of_review(book)
     totals = {str(fate): tally.fates[fate] for fate in _FATES}
-    return totals | {"needs_review": bool(book.unreviewed), "rules": tally.by_rule(store.config)}
+    counts = totals | {"needs_review": bool(book.unreviewed), "rules": tally.by_rule(store.config)}
+    (emit if as_json else _print_plan)(counts)
+    if book.doubts:
+        raise SystemExit(1)
 
 
 def _print_plan(counts: dict[str, Any]) -> None:
@@ -52,11 +57,11 @@ def _what_verifies(result: erasure.Result) -> str:
 
 
 @command.command("plan")
-@with_store_to_read
+@with_each_store_to_read
 @with_format
 def plan_(store: Store, as_json: bool) -> None:
     """Count what would be erased. It changes nothing."""
-    (print_json if as_json else _print_plan)(_plan(store))
+    in_each_store(store, partial(_plan, as_json=as_json), as_json=as_json)
 
 
 @command.command()
@@ -69,14 +74,21 @@ def apply(store: Store, yes: bool, accept_damage: bool, as_json: bool) -> None:
 
     A tombstone and a signed receipt stay. It works while the daemon runs, and can be run again after a crash.
     """
+    sweep = Sweep(store, as_json=as_json)
     if not yes:
-        (print_json if as_json else _print_plan)(_plan(store, accept_damage=accept_damage))
-        erasing.confirm()
+        sweep.run(partial(_plan, as_json=as_json, accept_damage=accept_damage))
+        erasing.confirm_plans(sweep)
+    sweep.run(partial(_apply, as_json=as_json, accept_damage=accept_damage))
+    sweep.print_document()
+    sweep.end()
+
+
+def _apply(store: Store, emit: Emit, *, as_json: bool, accept_damage: bool) -> None:
     with progress_bar("Erasing", store, passes=erasure.PASSES) as progress:
         result = erasure.apply(store, None, progress, accept_damage=accept_damage)
     if as_json:
-        partial = {} if result.verified is None else {"entries_verified": incremental.count(result.verified)}
-        print_json({"ok": result.ok} | erasing.result_as_json(result) | partial)
+        share = {} if result.verified is None else {"entries_verified": incremental.count(result.verified)}
+        emit({"ok": result.ok} | erasing.result_as_json(result) | share)
     else:
         erasing.print_result(store, result)
         if result.ok:

@@ -1,11 +1,12 @@
+from itertools import chain
 from typing import Any
 
 import click
 
 from nats_sinks.audit.status import status
 from nats_sinks.cli.options import (
+    with_each_store_to_read,
     with_format,
-    with_store_to_read,
 )
 from nats_sinks.cli.output import plural, print_json, say
 from nats_sinks.common.times import format_time
@@ -23,7 +24,7 @@ _LOSSES = {
 
 
 @click.command()
-@with_store_to_read
+@with_each_store_to_read
 @with_format
 def command(store: Store, as_json: bool) -> None:
     """Show the backlog, the rate, counts by status and the last checkpoint.
@@ -52,8 +53,27 @@ def _describe_lag(lag: dict[str, Any]) -> str:
     return text
 
 
+def _describe_losses(losses: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {_LOSSES[name]}" for name, count in losses.items() if count)
+
+
+def _describe_source(source: dict[str, Any]) -> str:
+    if source["backlog"] is None:
+        return f"{source['source']}: not known"
+    parts = [f"backlog {source['backlog']:,}", f"{source['messages_per_second']:,.0f} messages/s"]
+    if source["lag_seconds"]:
+        parts.append(f"at most {source['lag_seconds']:,.0f} s behind")
+    if counts := source["counts"]:
+        parts += [f"{counts['unacknowledged']:,} in hand", plural(counts["deliveries"], "delivery", "deliveries")]
+    if lost := _describe_losses(source["losses"] or {}):
+        parts.append(lost)
+    return f"{source['source']}: {', '.join(parts)}"
+
+
 def _lines(config: Config, place: str, found: dict[str, Any]) -> list[tuple[str, str]]:
     lines = [("Source", f"stream {config.nats.stream}, consumer {config.nats.consumer}")]
+    if config.sources:
+        lines = [("Source", _describe_source(source)) for source in found["sources"]]
     if daemon := found["daemon"]:
         holding = f"; holding for the {' and '.join(daemon['holding'])} (its log says why)" if daemon["holding"] else ""
         lines.append(("Daemon", f"{daemon['state']}{holding}"))
@@ -62,16 +82,25 @@ def _lines(config: Config, place: str, found: dict[str, Any]) -> list[tuple[str,
     if found["backlog"] is not None:
         lines.append(("Backlog", plural(found["backlog"], "message")))
         lines.append(("Rate", f"{found['messages_per_second']:,.0f} messages/s"))
-    lines.append(("Store", place))
+    losses = []
+    if found["losses"]:
+        none = "none" if found["backlog"] is not None else "none recorded"
+        losses.append(("Losses", _describe_losses(found["losses"]) or none))
+    if not config.stores:
+        return lines + _store_lines(place, found, losses)
+    stores = (_store_lines(f"{each['store']}: {each['place']}", each, []) for each in found["stores"])
+    return [*lines, *losses, *chain.from_iterable(stores)]
+
+
+def _store_lines(place: str, found: dict[str, Any], losses: list[tuple[str, str]]) -> list[tuple[str, str]]:
+    lines = [("Store", place)]
     if space := found["space"]:
         lines.append(("Disk", f"{space['used_bytes'] / 1e6:,.1f} MB used, {space['free_bytes'] / 1e6:,.0f} MB free"))
     if lag := found["upload_lag"]:
         lines.append(("Uploads", _describe_lag(lag)))
     if found["counts"] is not None:
         lines.append(("Records", ", ".join(f"{count:,} {name}" for name, count in found["counts"].items())))
-    if losses := found["losses"]:
-        counted = [f"{count:,} {_LOSSES[name]}" for name, count in losses.items() if count]
-        lines.append(("Losses", ", ".join(counted) or ("none" if found["backlog"] is not None else "none recorded")))
+    lines += losses
     for head in found["checkpoints"] or ():
         when = f", committed {format_time(head['committed_at_ns'], 'seconds')}" if head["committed_at_ns"] else ""
         lines.append(("Checkpoint", f"log {head['log']}, {plural(head['size'], 'entry', 'entries')}{when}"))

@@ -1,6 +1,6 @@
 import asyncio
 import random
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import click
@@ -9,7 +9,6 @@ from nats_sinks.admission.declaration import Declaration
 from nats_sinks.admission.profiles import Profiles
 from nats_sinks.cli.options import Parsed, with_config, with_format
 from nats_sinks.cli.output import binary_stdout, plural, print_json, say
-from nats_sinks.common import subjects
 from nats_sinks.config.model import Config
 from nats_sinks.testing.events import event_line
 from nats_sinks.testing.synthetic import FAULTS, Synthesizer
@@ -84,7 +83,7 @@ def command(
     result: dict[str, Any] = {"subject": maker.subject, "seed": seed} | asyncio.run(
         send(config, maker.subject, events, rate, size)
     )
-    for caveat in _caveats(config, declared, maker.subject, result["faults"]):
+    for caveat in _caveats(config, declared, result):
         say(caveat, color="yellow", err=True)
     if as_json:
         print_json(result)
@@ -95,11 +94,15 @@ def command(
         say(f"The stream dropped {result['dropped_by_stream']:,} as repeats of this seed. Use another.", color="yellow")
 
 
-def _caveats(config: Config, declared: Declaration, subject: str, faults: Collection[str]) -> Iterator[str]:
+def _caveats(config: Config, declared: Declaration, result: dict[str, Any]) -> Iterator[str]:
     """Why the daemon will not show what was asked for."""
-    if not any(subjects.matches(pattern, subject) for pattern in config.filters or [">"]):
-        yield f"The consumer will not store these: it takes only {', '.join(config.filters)}."
-    has_identity = declared.identity or config.sink.idempotency.strategy == "message_id"
+    stream, faults = result.get("stream", config.nats.stream), result["faults"]
+    sources = [source for source in config.by_source() if source.nats.stream == stream]
+    if not any(source.takes(result["subject"]) for source in sources):
+        filters = ", ".join(pattern for source in sources for pattern in source.filters)
+        yield f"The consumer will not store these: it takes only {filters}."
+    sinks = [config.sink, *config.stores.values()]
+    has_identity = declared.identity or all(sink.idempotency.strategy == "message_id" for sink in sinks)
     if ("duplicates" in faults or "collisions" in faults) and not has_identity:
         yield "Repeats may count as new events unless sink.idempotency.strategy is `message_id`."
     if "gaps" in faults and not declared.series:

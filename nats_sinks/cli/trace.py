@@ -79,6 +79,8 @@ def _print(node: dict[str, Any], lead: str, indent: str) -> None:
     name = printable(node["message_id"] or node["record"], 120)
     status = node["status"] + (f" ({node['reason']})" if node["reason"] else "")
     marks = "".join(f"  [{text}]" for key, text in _MARKS.items() if node.get(key))
+    if "store" in node:
+        marks = f"  [in {node['store']}]{marks}"
     at = format_time(node["message_created_at_epoch_ns"])
     say(f"{lead}{name}  {printable(node['subject'], 120)}  {at}  {status}{marks}")
     children = [(f"<- {each['relation']}", each) for each in node.get("causes", ())]

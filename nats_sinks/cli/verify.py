@@ -1,16 +1,18 @@
 import click
 import msgspec
 
+from nats_sinks.audit.checkpoints import share_out
 from nats_sinks.audit.incremental import Extent, Verified, by_log, count
-from nats_sinks.audit.verify import Verification
+from nats_sinks.audit.verify import Verification, unclaimed_fault
 from nats_sinks.cli.options import (
     Parsed,
     require_some_key,
     with_checkpoints,
+    with_each_store_to_read,
     with_format,
-    with_store_to_read,
 )
-from nats_sinks.cli.output import plural, print_json, progress_bar, say
+from nats_sinks.cli.output import plural, progress_bar, say
+from nats_sinks.cli.sweep import Emit, Sweep
 from nats_sinks.common import ranges
 from nats_sinks.common.times import format_time, parse_duration
 from nats_sinks.store.store import Store
@@ -25,7 +27,7 @@ def _period(text: str) -> int:
 
 
 @click.command()
-@with_store_to_read
+@with_each_store_to_read
 @with_checkpoints
 @click.option("--incremental", is_flag=True, help="Check what is new, and a rotating share of the rest.")
 @click.option(
@@ -49,18 +51,30 @@ def command(store: Store, checkpoints: list[str], incremental: bool, period_ns: 
     """
     if period_ns and not incremental:
         raise click.UsageError("--period needs --incremental. Without that, everything is checked now.")
-    require_some_key(store)
-    extent = None
-    with progress_bar("Verifying", store) as progress:
-        if incremental:
-            result, extent = Verified(store).check_share(period_ns or _period(_PERIOD), progress, checkpoints)
+    shares, unclaimed = share_out(store, checkpoints)
+    if checkpoints and not (unclaimed or any(shares.values())):
+        raise click.UsageError("The checkpoints are all of other stores, so they would check nothing.")
+
+    def verify_one(store: Store, emit: Emit) -> None:
+        require_some_key(store)
+        extent, notes = None, shares[store.config.store_name]
+        with progress_bar("Verifying", store) as progress:
+            if incremental:
+                result, extent = Verified(store).check_share(period_ns or _period(_PERIOD), progress, notes)
+            else:
+                result = Verified(store).check_all(progress, notes)
+        if as_json:
+            emit(msgspec.structs.asdict(result) | ({"incremental": extent} if extent else {}))
         else:
-            result = Verified(store).check_all(progress, checkpoints)
-    if as_json:
-        print_json(msgspec.structs.asdict(result) | ({"incremental": extent} if extent else {}))
-    else:
-        _print(result, extent)
-    raise SystemExit(0 if result.ok else 1)
+            _print(result, extent)
+        raise SystemExit(0 if result.ok else 1)
+
+    sweep = Sweep(store, as_json=as_json)
+    sweep.run(verify_one)
+    for note in unclaimed:
+        sweep.fail(f"{unclaimed_fault(note)}.")
+    sweep.print_document()
+    sweep.end()
 
 
 def _print_extent(extent: Extent) -> None:

@@ -133,12 +133,28 @@ class Config(Section):
         return self._store_name
 
     @property
+    def store_key(self) -> str:
+        """The section that describes this config's store."""
+        if self._store_name == DEFAULT_STORE:
+            return "sink"
+        return f"{'stores' if self._store_name in self.whole.stores else 'followers'}.{self._store_name}"
+
+    @property
     def store_names(self) -> list[str]:
         return [DEFAULT_STORE, *self.stores]
 
     @property
     def replica_names(self) -> list[str]:
         return [name for name, follower in self.followers.items() if isinstance(follower, ReplicaConfig)]
+
+    @property
+    def is_replica(self) -> bool:
+        return self._store_name in self.replica_names
+
+    @property
+    def stands_for(self) -> str:
+        """The name of this config's store or, for a replica, of the store that it follows."""
+        return self.followers[self._store_name].store if self.is_replica else self._store_name
 
     def followers_of(self, store: str) -> dict[str, FollowerConfig]:
         return {name: follower for name, follower in self.followers.items() if follower.store == store}
@@ -192,6 +208,9 @@ class Config(Section):
         """Empty means the whole stream."""
         subject = self.nats.subject
         return sorted(self.consumer_management.filter_subjects or ([subject] if subject not in (None, ">") else []))
+
+    def takes(self, subject: str) -> bool:
+        return any(subjects.matches(pattern, subject) for pattern in self.filters or [">"])
 
     @model_validator(mode="after")
     def _what_we_publish_leaves_the_filter(self) -> Self:

@@ -9,8 +9,10 @@ from nats_sinks.audit.retention.book import restore_holds
 from nats_sinks.audit.retention.eraser import Eraser, was_interrupted
 from nats_sinks.audit.search import Progress
 from nats_sinks.audit.survey import survey
+from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.daemon import ownership
 from nats_sinks.errors import CustodyError
+from nats_sinks.jetstream.consumer import ConsumerInfo
 from nats_sinks.store.continuity import Consent
 from nats_sinks.store.digest_key import digest_key_for_writing, require_digest_key
 from nats_sinks.store.store import Store
@@ -37,14 +39,8 @@ def prepare(store: Store, digest_key: bytes | None) -> None:
 
 def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]:
     """Yield what was done, a line at a time."""
-    other = consumer = None
-    if consent.accept:
-        try:
-            consumer = asyncio.run(ownership.look_up_consumer(store.config))
-        except CustodyError as error:  # A store can be recovered without the server.
-            logger.warning("Cannot ask the server whether the consumer belongs to another store. %s", error)
-        other = consumer and ownership.other_store(store, consumer)
-    if not (other or store.saved_here()):
+    taken_over = _taken_over(store) if consent.accept else []
+    if not (taken_over or store.saved_here()):
         store.require_logs()  # Or a mistyped path would become a new store.
     is_promoted = consent.moved and store.storage.exists() and store.storage.is_replica()
     with store.make_replica().promotion() if is_promoted else nullcontext():
@@ -53,7 +49,7 @@ def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]
     if is_promoted:
         yield f"{store.describe()} is no longer a replica."
     with store.log.maintenance():
-        if other and consumer:
+        for other, consumer in taken_over:
             store.log.add_notices([ownership.replacement(other, consumer)])
             yield f"Recorded that this store goes on in place of the store {other}."
         digest_key = digest_key_for_writing(store.config)
@@ -67,6 +63,21 @@ def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]
         if not consent.accept:
             raise
         yield f"Erasures and older records were not looked at. {error}"
+
+
+def _taken_over(store: Store) -> list[tuple[str, ConsumerInfo]]:
+    """Return each consumer that names another store, with that store. They name only `[sink]`."""
+    found = {}
+    for source in store.config.by_source() if store.config.store_name == DEFAULT_STORE else ():
+        try:
+            consumer = asyncio.run(ownership.look_up_consumer(source))
+        except CustodyError as error:  # A store can be recovered without the server.
+            logger.warning("Cannot ask the server whether the consumer belongs to another store. %s", error)
+            break
+        if consumer and (other := ownership.other_store(store, consumer)):
+            # One notice serves all the consumers that have the same tag.
+            found[other, ownership.replacement(other, consumer).data["changes"]] = other, consumer
+    return list(found.values())
 
 
 def _restore_holds(store: Store) -> Iterator[str]:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager
 from typing import ClassVar, NamedTuple
 
 from nats_sinks.config.model import Config
-from nats_sinks.errors import ConfigError, StoreUnavailable
+from nats_sinks.errors import NothingToArchive, StoreUnavailable
 from nats_sinks.records.record import DeliveryId, Notice, Record, Ref, Tombstone
 from nats_sinks.store.continuity import Consent
 from nats_sinks.store.destination import Destination
@@ -101,7 +101,7 @@ class Log(Destination):
 
     def archive(self) -> Archived:
         """Do now what a daemon does in the background with what is no longer written to."""
-        raise ConfigError("Only a file store is archived. A database compresses and backs up its own tables.")
+        raise NothingToArchive("Only a file store is archived. A database compresses and backs up its own tables.")
 
     @abstractmethod
     def probe(self) -> str:

@@ -4,7 +4,6 @@ from itertools import combinations
 from pathlib import Path
 
 from nats_sinks.config.model import Config
-from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.config.sinks import sink_class
 from nats_sinks.errors import ConfigError
 from nats_sinks.store.contract import Sink
@@ -25,8 +24,8 @@ def open_store(config: Config, *, copy: bool = False) -> Store:
     if config.stores:
         store: Sink = UnionStore(config, open_stores(config))
     elif not isinstance(store := make_sink(config), Store):
-        key = "sink" if config.store_name == DEFAULT_STORE else f"stores.{config.store_name}"
-        raise ConfigError(f"{key}.type: the `{config.sink.type}` sink cannot be read back, which this needs.")
+        cause = f"the `{config.sink.type}` sink cannot be read back, which this needs"
+        raise ConfigError(f"{config.store_key}.type: {cause}.")
     assert isinstance(store, Store)
     store.is_copy = copy
     return store

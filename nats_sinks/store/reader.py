@@ -70,6 +70,8 @@ class Reader:
         """The last commit of each log when the reader was made. It reads nothing beyond them."""
         self.pinned: set[str] = set()
         """Logs under a lost key, for whose head a signed discontinuity vouches."""
+        self.store_names: dict[str, str] = {}
+        """Where a config has several stores, the name of each log's."""
         self.tombstones = TombstoneCheck(self.receipt)
         self._recent: dict[str, Run] = {}
         self._roots: dict[str, dict[int, bytes]] = {}

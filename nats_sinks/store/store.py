@@ -39,6 +39,8 @@ class Store(Sink):
         """If there are any, readers trust these alone."""
         self.is_copy = False
         """The user has said so, and it may then be behind the state directory."""
+        self.out_of_reach: list[str] = []
+        """The stores that a union had to leave out, each with why."""
         self._said_unchecked = False
 
     @classmethod
@@ -105,7 +107,8 @@ class Store(Sink):
     def require_logs(self) -> None:
         """Refuse a place with no log: an empty answer from the wrong place would look like a true one."""
         if not (self.storage.exists() and any(map(self.storage.head, self.storage.logs()))):
-            raise CustodyError(f"{self.describe()} holds no log. Check the config's `sink`, or run the daemon first.")
+            advice = f"Check the config's `{self.config.store_key}`, or run the daemon first"
+            raise CustodyError(f"{self.describe()} holds no log. {advice}.")
 
     def deciding_reader(self, on_damage: OnDamage = OnDamage.RAISE, excused: Collection[str] = ()) -> Reader:
         """Open a reader for what leads to a write, which may rest only on entries whose signature was checked."""
@@ -127,12 +130,15 @@ class Store(Sink):
         for log, why in identity.foreign.items():
             raise IntegrityError(f"{describe_foreign(log, why)}.")
         reader = Reader(self.storage, self.trusted_keys(), on_damage, excused)
+        if self.config.whole.stores:
+            reader.store_names = dict.fromkeys(reader.heads, self.config.store_name)
         for log, why in identity.rollbacks(self.storage, copy=self.is_copy):
             problem = f"Log {log} in {self.describe()} was rolled back: {why}"
             if identity.elsewhere and not self.is_copy:
                 problem += ". If this is an older copy of the store, add --copy"
             elif not reader.heads:
-                problem += ". No log is there at all: check the config's `sink`, and that its disk is mounted"
+                problem += f". No log is there at all: check the config's `{self.config.store_key}`"
+                problem += ", and that its disk is mounted"
             reader.report(log, problem)
         if not reader.heads:
             reader.finish()

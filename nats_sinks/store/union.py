@@ -1,5 +1,6 @@
 """Several stores, read as one. No two have a log of the same id, so each log is simply read where it is."""
 
+import heapq
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -8,7 +9,7 @@ from itertools import chain
 from nats_sinks.config.model import Config
 from nats_sinks.errors import IntegrityError, StoreUnavailable
 from nats_sinks.ledger.commit import Commit
-from nats_sinks.records.record import Ref
+from nats_sinks.records.record import Record, Ref
 from nats_sinks.store.log import Log
 from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees, Wanted
@@ -118,6 +119,28 @@ class UnionStorage(Storage):
             part.close()
 
 
+class UnionReader(Reader):
+    def __init__(self, storage: Storage, members: Mapping[str, Reader], like: Reader) -> None:
+        """It reads as far as its members do, and their problems are its own."""
+        super().__init__(storage, like.trusted, like._on_damage, like.excused)
+        self.members = members
+        self.heads = {log: head for member in members.values() for log, head in member.heads.items()}
+        for member in members.values():
+            self.problems += member.problems
+            member.problems = self.problems
+            self.pinned |= member.pinned
+            self.store_names |= member.store_names
+
+    def finish(self) -> None:
+        for member in self.members.values():
+            member.finish()
+        super().finish()
+
+    def find(self, field: str, *values: str) -> Iterator[tuple[Ref, Record]]:
+        found = (member.find(field, *values) for member in self.members.values())
+        return heapq.merge(*found, key=lambda each: each[1].stored_at_ns)
+
+
 class UnionStore(Store):
     """For reading. Each member is checked as it would be alone. What is written goes to the first, `[sink]`."""
 
@@ -128,6 +151,8 @@ class UnionStore(Store):
 
     @property
     def members(self) -> Sequence[Store]:
+        for member in self._members:
+            member.keys, member.is_copy = self.keys or member.keys, self.is_copy or member.is_copy
         return self._members
 
     def make_storage(self) -> Storage:
@@ -141,13 +166,10 @@ class UnionStore(Store):
         return self._members[0].log
 
     def heads_reader(self, on_damage: OnDamage = OnDamage.RAISE, excused: Collection[str] = ()) -> Reader:
-        reader = Reader(self.storage, self.trusted_keys(), on_damage, excused)
-        for member in self._members:
-            member.keys, member.is_copy = self.keys, self.is_copy
-            its = member.heads_reader(on_damage, excused)
-            reader.problems += its.problems
-            reader.pinned |= its.pinned
-        return reader
+        # `[sink]` is read first, so that its watermarks vouch for no more than the others have.
+        readers = [member.heads_reader(on_damage, excused) for member in self.members]
+        names = [member.config.store_name for member in self._members]
+        return UnionReader(self.storage, dict(zip(names, readers, strict=True)), readers[0])
 
     def stop(self) -> None:
         with ExitStack() as stack:

@@ -50,12 +50,15 @@ class Custody:
             self._run = asyncio.run_coroutine_threadsafe(runner.run(), self._loop)
             undo.callback(self._run.result)
             undo.callback(self._loop.call_soon_threadsafe, runner.stop)
-            self._until(lambda: bool((info := self._consumer()) and info.waiting), "the sink to start", 60)
+            self._until(lambda: all(info and info.waiting for info in self._consumers()), "the sink to start", 60)
             yield
 
     async def _add_streams(self) -> None:
         config = self.config
-        streams = {config.nats.stream: config.filters or ["mission.>"]}
+        streams: dict[str, list[str]] = {}
+        for source in config.by_source():
+            whole = "mission.>" if source.nats.stream == config.nats.stream else f"{source.nats.stream.lower()}.>"
+            streams.setdefault(source.nats.stream, []).extend(source.filters or [whole])
         if subject := config.dead_letter.active_subject:
             streams["REJECTS"] = [subject]
         for name, subjects in streams.items():
@@ -68,8 +71,8 @@ class Custody:
             settings = {"name": name, "subjects": subjects, "allow_rollup_hdrs": True, "allow_direct": True}
             await self._connection.api(f"STREAM.CREATE.{name}", settings)
 
-    def _consumer(self) -> Any:
-        return self._call(Consumer(self._connection, self.config).lookup())
+    def _consumers(self) -> list[Any]:
+        return [self._call(Consumer(self._connection, source).lookup()) for source in self.config.by_source()]
 
     def _until(self, condition: Callable[[], T], what: str, timeout: float) -> T:
         deadline = time.monotonic() + timeout
@@ -99,7 +102,9 @@ class Custody:
 
     def wait(self, timeout: float = 30) -> None:
         """Until all that the stream holds is acknowledged."""
-        self._until(lambda: not ((info := self._consumer()).pending or info.unacknowledged), "the backlog", timeout)
+        self._until(
+            lambda: not any(each.pending or each.unacknowledged for each in self._consumers()), "the backlog", timeout
+        )
 
     def records(self, *, status: Status | None = None, at_least: int = 0, timeout: float = 30) -> list[Record]:
         """All records so far, decrypted. `at_least` waits for a gateway that does not await its receipts."""
@@ -125,17 +130,26 @@ class Custody:
             return verify(store)
 
 
+def _private_store(keys: Mapping[str, Any], directory: Path) -> dict[str, Any]:
+    identity = {key: value for key, value in keys.items() if key == "idempotency"}
+    return {"type": "file", "directory": str(directory), **identity}
+
+
 @contextmanager
 def running_custody(
     directory: Path, sections: Mapping[str, Any], relative_to: Path | None = None, sink: Sink | None = None
 ) -> Iterator[Custody]:
-    """The server, the store and the state directory are always private, whatever `sections` say."""
+    """The server, the stores and the state directory are always private, whatever `sections` say."""
     with NatsServer(directory / "server") as server:
         source = {key: value for key, value in sections.get("nats", {}).items() if key in ("stream", "subject")}
-        identity = {key: value for key, value in sections.get("sink", {}).items() if key == "idempotency"}
         private = {
             "nats": {"url": server.url, "stream": STREAM, "consumer": "custody", **source},
-            "sink": {"type": "file", "directory": str(directory / "store"), **identity},
+            "sink": _private_store(sections.get("sink", {}), directory / "store"),
+            "stores": {
+                name: _private_store(keys, directory / "stores" / name)
+                for name, keys in sections.get("stores", {}).items()
+            },
+            "sources": [keys | {"mode": "create_if_missing"} for keys in sections.get("sources", ())],
             "ledger": {"state_directory": str(directory / "state")},
             "consumer_management": {**sections.get("consumer_management", {}), "mode": "create_if_missing"},
         }

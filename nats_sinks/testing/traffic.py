@@ -13,21 +13,27 @@ from nats_sinks.errors import CustodyError
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.objects import Bucket, small_object
 from nats_sinks.jetstream.publisher import publish
-from nats_sinks.jetstream.streams import stream_info
+from nats_sinks.jetstream.streams import StreamInfo, stream_info
 from nats_sinks.testing.synthetic import SUBJECT_ROOT, Event
 
 _ROUND_BYTES = 8 * 2**20
 _ROUND_EVENTS = 2048
 
 
+async def _stream_for(connection: Connection, config: Config, subject: str) -> StreamInfo:
+    names = list(dict.fromkeys(source.nats.stream for source in config.by_source()))
+    for name in names:
+        stream = await stream_info(connection, name)
+        if any(subjects.matches(pattern, subject) for pattern in stream.subjects or [">"]):
+            return stream
+    cause = f"The stream {names[0]} does not keep" if len(names) == 1 else f"None of {', '.join(names)} keeps"
+    raise CustodyError(f"{cause} {subject}. Add {SUBJECT_ROOT}.> to its subjects.")
+
+
 async def send(config: Config, subject: str, events: Iterator[Event], rate: float | None, size: int) -> dict[str, Any]:
     faults: Counter[str | None] = Counter()
     async with Connection(config.nats) as connection:
-        stream = await stream_info(connection, config.nats.stream)
-        if not any(subjects.matches(pattern, subject) for pattern in stream.subjects or [">"]):
-            raise CustodyError(
-                f"The stream {stream.name} does not keep {subject}. Add {SUBJECT_ROOT}.> to its subjects."
-            )
+        stream = await _stream_for(connection, config, subject)
         if config.artifacts:
             await Bucket(connection, config.artifacts.bucket).require()
         started, highest, dropped = time.monotonic(), stream.last, 0
@@ -36,6 +42,7 @@ async def send(config: Config, subject: str, events: Iterator[Event], rate: floa
             due = 1 + int((time.monotonic() - started) * rate) - faults.total() if rate else most
             if not (some := list(islice(events, max(1, min(due, most))))):
                 return {
+                    **({"stream": stream.name} if config.sources else {}),
                     "published": faults.total(),
                     "dropped_by_stream": dropped,
                     "faults": {k: n for k, n in faults.items() if k},

@@ -8,7 +8,7 @@ from operator import attrgetter
 from nats_sinks.common.durable import make_directory
 from nats_sinks.common.writable import require_writable_directory, require_writable_file
 from nats_sinks.config.model import Config
-from nats_sinks.errors import ConfigError, IntegrityError, StoreInUse, StoreUnavailable
+from nats_sinks.errors import ConfigError, IntegrityError, NothingToArchive, StoreInUse, StoreUnavailable
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store.continuity import Consent, Continuity
@@ -203,7 +203,7 @@ class FileLog(Log):
 
     def archive(self) -> Archived:
         if self._options.compression == "none":
-            raise ConfigError('There is nothing to archive by: set `compression = "zstd"` in the section `sink`.')
+            raise NothingToArchive('There is nothing to archive by: set `compression = "zstd"` in the section `sink`.')
         with self.maintenance(), self._writing() as writer:
             writer.seal()
         done, tier = Archived(), self._cold_tier()

@@ -12,7 +12,7 @@ from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.lineage import page_of
 from nats_sinks.audit.report.history import History
 from nats_sinks.audit.report.wording import moment
-from nats_sinks.audit.retention.book import Book
+from nats_sinks.audit.retention.book import Book, by_id
 from nats_sinks.audit.retention.holds import Hold
 from nats_sinks.audit.retention.plan import Fate, Judge
 from nats_sinks.audit.search import DAMAGED_CONTENT, Search
@@ -44,12 +44,14 @@ class Facts:
     """Records that have expired, and that nothing keeps."""
     needs_review: bool = False
     lineage: dict[str, Any] | None = None
+    out_of_reach: list[str] = field(default_factory=list)
+    """The stores that are left out, each with why."""
     unreadable: list[str] = field(default_factory=list)
     """Why a part is left out."""
 
     @property
     def intact(self) -> bool:
-        return self.verification.ok and not self.unreadable
+        return self.verification.ok and not (self.unreadable or self.out_of_reach)
 
     @property
     def ok(self) -> bool:
@@ -82,21 +84,34 @@ def gather(
     show_values: bool = False,
     progress: Callable[[int], None] = lambda count: None,
 ) -> Facts:
-    facts = Facts(config.nats.stream, time.time_ns(), show_values, verification)
-    judge: Judge | None = None
-    with _despite_damage(facts, "Holds and receipts"), store.reader() as reader:
-        book = Book(keys.digest_key)
-        book.look_up(reader)  # `verify` has just checked the index.
-        book.look_up_letters(reader)
-        book.add_saved_copies(store)
-        holds = (_hold(hold, facts.made_at_ns, show_values) for hold in reversed(book.holds))
-        facts.holds = sorted(holds, key=lambda hold: hold["state"] != "active")
-        facts.erasures, facts.needs_review = _erasures(reader), bool(book.unreviewed)
-        judge = Judge(config, reader, book) if config.retention.rules else None
+    streams = ", ".join(dict.fromkeys(source.nats.stream for source in config.by_source()))
+    about = f"{streams}, store {config.store_name}" if config.whole is not config else streams
+    facts = Facts(about, time.time_ns(), show_values, verification, out_of_reach=store.out_of_reach)
+    books: dict[str, Book] = {}
+    judges: dict[str, Judge] = {}
+    erasures = Counter[tuple[str, str]]()
+    for member in store.members:
+        with _despite_damage(facts, "Holds and receipts"), member.reader() as reader:
+            book = Book(keys.digest_key)
+            book.look_up(reader)  # `verify` has just checked the index.
+            book.look_up_letters(reader, config)
+            book.add_saved_copies(member)
+            book.add_shared(member)
+            books[member.config.store_name] = book
+            erasures.update(_erasures(reader))
+            facts.needs_review |= bool(book.unreviewed)
+            if config.retention.rules:
+                judges |= dict.fromkeys(reader.heads, Judge(member.config, reader, book))
+    holds = (
+        _hold(hold, facts.made_at_ns, show_values, names if config.stores else [])
+        for hold, names in reversed(by_id(books))
+    )
+    facts.holds = sorted(holds, key=lambda hold: hold["state"] != "active")
+    facts.erasures = sorted(((day, grounds, count) for (day, grounds), count in erasures.items()), reverse=True)
 
     def count(log: str, entry: Record | Tombstone) -> None:
         facts.history.add(entry)
-        if judge and type(entry) is Record and judge.by_rules(log, entry).fate is Fate.ERASE:
+        if log in judges and type(entry) is Record and judges[log].by_rules(log, entry).fate is Fate.ERASE:
             facts.overdue += 1
 
     with _despite_damage(facts, "Coverage"):
@@ -113,12 +128,13 @@ def gather(
     return facts
 
 
-def _hold(hold: Hold, now_ns: int, show_values: bool) -> dict[str, Any]:
+def _hold(hold: Hold, now_ns: int, show_values: bool, stores: list[str]) -> dict[str, Any]:
     hidden = [] if show_values else hold.scope.values()
+    where = f", in {', '.join(stores)}" if stores else ""
     return {
         "id": hold.id,
         "state": hold.state(now_ns),
-        "scope": without_values(hold.scope.describe(with_values=show_values), hidden),
+        "scope": without_values(hold.scope.describe(with_values=show_values), hidden) + where,
         "authority": without_values(hold.authority, hidden),
         "reason": without_values(hold.reason, hidden),
         "placed_at_ns": hold.placed_at_ns,
@@ -126,14 +142,14 @@ def _hold(hold: Hold, now_ns: int, show_values: bool) -> dict[str, Any]:
     }
 
 
-def _erasures(reader: Reader) -> list[tuple[str, str, int]]:
+def _erasures(reader: Reader) -> Counter[tuple[str, str]]:
     counts = Counter[tuple[str, str]]()
     for _, notice in reader.notices(receipts.KIND):
         grounds = "; ".join(notice.data["rules"])
         if request := notice.data.get("request"):
             grounds += f" of {request['authority']}: {request['reason']}"
         counts[moment(notice.stored_at_ns)[:10], grounds] += notice.data["count"]
-    return sorted(((day, grounds, count) for (day, grounds), count in counts.items()), reverse=True)
+    return counts
 
 
 def _lineage(search: Search, selection: Selection, show_values: bool) -> dict[str, Any]:

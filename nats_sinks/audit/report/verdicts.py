@@ -19,10 +19,14 @@ class Verdict(NamedTuple):
 
 
 def verdicts(facts: Facts) -> list[Verdict]:
+    answers = _changed(facts), _missing(facts), _deleted(facts)
+    if facts.out_of_reach and facts.verification.ok and not facts.unreadable:
+        unsaid: Answer = "unsure", "It cannot be said", "Not every store could be read."
+        answers = ("bad", "A store could not be checked", " ".join(facts.out_of_reach)), unsaid, unsaid
     return [
-        Verdict("changed", "Has anything been changed?", *_changed(facts)),
-        Verdict("missing", "Is anything missing?", *_missing(facts)),
-        Verdict("deleted", "Did deletion follow the rules?", *_deleted(facts)),
+        Verdict("changed", "Has anything been changed?", *answers[0]),
+        Verdict("missing", "Is anything missing?", *answers[1]),
+        Verdict("deleted", "Did deletion follow the rules?", *answers[2]),
     ]
 
 

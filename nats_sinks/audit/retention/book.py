@@ -1,5 +1,6 @@
 """All that decides whether a record may be erased, as the verified entries of the logs give it."""
 
+import dataclasses
 import time
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
@@ -11,10 +12,12 @@ from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.retention.holds import Hold, enter_hold, save_copy, saved_copies
 from nats_sinks.audit.search import Progress, no_progress
 from nats_sinks.audit.selection import without_values
+from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError, IntegrityError
 from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store import receipts
 from nats_sinks.store.reader import Reader
+from nats_sinks.store.several import named, other_stores
 from nats_sinks.store.storage import Span
 from nats_sinks.store.store import Store
 
@@ -50,6 +53,8 @@ class Book:
         """Receipts whose erasure was carried through."""
         self.spared: set[str] = set()
         """Records that a receipt names, and that a later hold kept."""
+        self.doubts: list[str] = []
+        """Why other stores may have holds that are not known here."""
 
     # Reading
 
@@ -80,8 +85,9 @@ class Book:
         for log, size in reader.sizes.items():
             self._take_all(reader.notices(receipts.KIND, END, within=Span(log, self.read_to.get(log, 0), size)))
 
-    def look_up_letters(self, reader: Reader) -> None:
-        self._take_all(reader.last_notices("letters_sent"))
+    def look_up_letters(self, reader: Reader, config: Config) -> None:
+        # The last notice speaks for one source only.
+        self._take_all(reader.notices("letters_sent") if config.sources else reader.last_notices("letters_sent"))
 
     def _take_letters(self, ref: Ref, mark: Notice) -> None:
         source = mark.data["stream"], mark.data["consumer"]
@@ -93,6 +99,29 @@ class Book:
         store_id = store.known_id()
         for hold in saved_copies(store, store_id, self._digest_key) if store_id else ():
             self._holds.setdefault(hold.id, hold)
+
+    def add_shared(self, store: Store) -> None:
+        """Add the holds that the config's other stores have for all, as this one may have been down or not there."""
+        self.doubts = []
+        if store.config.is_replica:  # It has what it was given.
+            return
+        with other_stores(store) as others:
+            for other in others:
+                try:
+                    self._take_shared(other)
+                except (CustodyError, OSError) as error:
+                    self.doubts.append(named(other, error))
+
+    def _take_shared(self, other: Store) -> None:
+        theirs = Book(self._digest_key)
+        theirs.add_saved_copies(other)
+        with other.reader() as reader:
+            theirs.look_up(reader)
+        for hold in theirs.active_holds():
+            if hold.is_shared:
+                self._holds.setdefault(hold.id, dataclasses.replace(hold, ref=None))
+        for why in theirs.unreviewed.values():
+            self.doubts.append(named(other, f"it lost entries ({why}). Run `nats-sink hold review CONFIG`."))
 
     def _take_all(self, notices: Iterable[tuple[Ref, Notice]]) -> None:
         for ref, notice in notices:
@@ -165,6 +194,9 @@ class Book:
                 f"Nothing was erased, since the store lost entries ({why}), and holds may be among them. "
                 "Check `nats-sink hold list CONFIG`, place any that it lacks, then run `nats-sink hold review CONFIG`."
             )
+        if self.doubts:
+            cause = "Nothing more was erased, since another store may have holds that cover this one."
+            raise CustodyError("\n".join([cause, *self.doubts]))
 
     def has_sent_letter(self, log: str, record: Record) -> bool:
         """Say whether the daemon has seen this message acknowledged, which it is only once the DLQ has it."""
@@ -196,8 +228,8 @@ def _total_size(mark: Notice) -> tuple[int, int]:
     return sum(mark.data["sizes"].values()), mark.stored_at_ns
 
 
-def _current_book(store: Store) -> Book:
-    book = Book(None)
+def _current_book(store: Store, book: Book | None = None) -> Book:
+    book = book or Book(None)
     book.look_up(store.log.reader())
     return book
 
@@ -219,14 +251,33 @@ def require_reviewed(store: Store) -> None:
     book.require_reviewed()
 
 
+class NoSuchHold(CustodyError):
+    def __init__(self, hold_id: str) -> None:
+        super().__init__(f"There is no hold {hold_id}. `nats-sink hold list CONFIG` gives their ids.")
+
+
+def by_id(books: Mapping[str, Book]) -> list[tuple[Hold, list[str]]]:
+    """Return each hold of several stores once, oldest first, with the names of those in which it is in force."""
+    found: dict[str, tuple[Hold, list[str]]] = {}
+    now_ns = time.time_ns()
+    for name, book in books.items():
+        for hold in book.holds:
+            _, names = found.setdefault(hold.id, (hold, []))
+            if hold.state(now_ns) == "active":
+                found[hold.id] = hold, [*names, name]
+    return sorted(found.values(), key=lambda each: each[0].placed_at_ns)
+
+
 def release_hold(store: Store, hold_id: str, authority: str, reason: str | None) -> bool:
-    """End a hold. False if it was released already."""
+    """End a hold in one store. False if it was released already."""
     store.require_logs()
+    shared = Book(None)
+    shared.add_shared(store)
     with store.log.maintenance():
-        book = _current_book(store)
+        book = _current_book(store, shared)
         book.reconcile(store)
         if not (hold := next((hold for hold in book.holds if hold.id == hold_id), None)):
-            raise CustodyError(f"There is no hold {hold_id}. `nats-sink hold list CONFIG` gives their ids.")
+            raise NoSuchHold(hold_id)
         if hold.release:
             return False
         secrets = _encrypted_values(store, [hold])

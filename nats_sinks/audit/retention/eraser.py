@@ -84,6 +84,7 @@ class Eraser:
     def _locked(self) -> Iterator[Reader]:
         with self.reader() as reader:  # Most of it before the lock, for which a daemon may have to wait.
             self.book.catch_up(reader)
+        self.book.add_shared(self._store)
         with self._store.log.maintenance():
             self.book.add_saved_copies(self._store)
             with self.reader() as reader:

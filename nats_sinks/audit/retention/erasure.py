@@ -146,6 +146,7 @@ def _eraser_after(store: Store, before: Verification, accept_damage: bool) -> Er
 def _settle(store: Store, eraser: Eraser, progress: Progress) -> None:
     """Finish what a crash interrupted, and see that the holds are complete."""
     eraser.finish(progress)
+    eraser.book.add_shared(store)
     with store.log.maintenance():
         eraser.book.reconcile(store)
     eraser.book.require_reviewed()

@@ -73,6 +73,11 @@ class Hold:
         return all(self.scope.where.values())
 
     @property
+    def is_shared(self) -> bool:
+        """Whether it is for every store of the config, and not only the one that it was placed in."""
+        return not self.data.get("this_store_only")
+
+    @property
     def released_at_ns(self) -> int | None:
         return self.release.stored_at_ns if self.release else None
 
@@ -106,10 +111,13 @@ def _digest_key_for(store: Store, secret_paths: Iterable[str]) -> bytes | None:
         return key
     key, reader = ReaderKeys(store.config).digest_key, store.log.reader()
     refuse_other_key(reader, store.state, key)
-    return key if is_stores_key(reader, key) else None
+    # Of several stores, another may have encrypted bodies.
+    return key if is_stores_key(reader, key) or store.config.whole.stores else None
 
 
-def add_hold(store: Store, scope: Selection, authority: str, reason: str, expires_at_ns: int | None) -> Hold:
+def add_hold(
+    store: Store, scope: Selection, authority: str, reason: str, expires_at_ns: int | None, *, is_shared: bool = True
+) -> Hold:
     """Enter a hold. Once this returns, no erasure touches its scope: each reads the holds under the same lock."""
     hold_id, rules = f"hold-{secrets.token_hex(4)}", ReaderKeys(store.config).rules
     fields = (field for field in scope.lineage_fields if field == "message_id" or rules.may_read_body(field))
@@ -125,10 +133,20 @@ def add_hold(store: Store, scope: Selection, authority: str, reason: str, expire
             authority, reason = without_values(authority, hidden), without_values(reason, hidden)
         data = {"version": 2, "id": hold_id, "scope": scope, "encrypted": encrypted, "authority": authority}
         data |= {"reason": reason, "placed_at_ns": time.time_ns(), "expires_at_ns": expires_at_ns}
+        if not is_shared:
+            data["this_store_only"] = True
         hold = Hold.parse(msgspec.json.decode(encode(data)), None, key)
         enter_hold(store, hold)
         save_copy(store, hold)
     return hold
+
+
+def share_hold(store: Store, hold: Hold) -> None:
+    """Enter a hold that was placed in another store."""
+    store.require_logs()
+    with store.log.maintenance():
+        enter_hold(store, hold)
+        save_copy(store, hold)
 
 
 def enter_hold(store: Store, hold: Hold) -> None:

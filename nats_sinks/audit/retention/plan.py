@@ -73,6 +73,7 @@ class Judge:
     ) -> None:
         self._config, self._reader, self._book, self._request = config, reader, book, request
         self._keys, self._schedule = ReaderKeys(config), Schedule(config.retention)
+        self._sources = {(each.nats.stream, each.nats.consumer) for each in config.by_source()}
         self._search = Search(reader, self._keys, progress)
         self._holds = Scopes((hold.scope for hold in book.active_holds()), self._keys)
         if request and request.selection:
@@ -121,8 +122,7 @@ class Judge:
         return Fate.ERASE
 
     def _awaits_letter(self, log: str, record: Record) -> bool:
-        nats = self._config.nats
-        is_ours = self._config.dead_letter.enabled and (record.stream, record.consumer) == (nats.stream, nats.consumer)
+        is_ours = self._config.dead_letter.enabled and (record.stream, record.consumer) in self._sources
         return is_ours and bool(record.dead_letter_subject) and not self._book.has_sent_letter(log, record)
 
     def source_of(self, record: Record) -> Judged | None:
@@ -169,6 +169,7 @@ def plan(
                 raise CustodyError(f"The entry {ref} is no message, and cannot be erased. Check its name.")
         book.catch_up(reader, progress)
         book.add_saved_copies(store)
+        book.add_shared(store)
         for judged in Judge(store.config, reader, book, request, progress).judge_all():
             tally.add(judged)
     return tally, book
