@@ -16,7 +16,7 @@ from nats_sinks.common.text import printable
 from nats_sinks.errors import CustodyError
 
 _SECTIONS = {
-    "Get started": ["demo", "init", "validate", "show-effective-config", "test-sink", "ddl", "keys"],
+    "Get started": ["demo", "init", "validate", "show-effective-config", "test-sink", "ddl", "test-database", "keys"],
     "Operate": [
         "run",
         "status",

@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from nats_sinks.config.model import Config, SinkOptions
 from nats_sinks.errors import ConfigError
 from nats_sinks.records.record import Record
+from nats_sinks.store.trial import Trial
 
 
 class Outcome(NamedTuple):
@@ -59,6 +60,10 @@ class Sink(ABC):
 
     def ddl(self, *, writer: str, auditor: str, retention: str, tablespace: str | None = None) -> str:
         """For `nats-sink ddl`: what a DBA must apply, with grants to these roles."""
+        raise ConfigError(f"sink.type: the `{self.options.type}` sink has no tables. This command is for databases.")
+
+    def trial(self, logins: Mapping[str, Config], messages: int) -> Trial:
+        """For `nats-sink test-database`. `logins` has a config for some of the roles of `ddl`."""
         raise ConfigError(f"sink.type: the `{self.options.type}` sink has no tables. This command is for databases.")
 
     def describe(self) -> str:

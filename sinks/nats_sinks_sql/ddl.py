@@ -1,6 +1,6 @@
 """Creating the tables, granting on them, and refusing tables of another shape."""
 
-from nats_sinks.errors import CustodyError, StoreUnavailable
+from nats_sinks.errors import ConfigError, CustodyError, StoreUnavailable
 from nats_sinks_sql.dialect import Dialect, Session, Shape
 from nats_sinks_sql.schema import DAY_NS, TIME, Column, Table
 
@@ -60,26 +60,35 @@ def _column_definition(dialect: Dialect, column: Column) -> str:
     return f"{definition} NOT NULL" if column.required else definition
 
 
-def script(dialect: Dialect, writer: str, auditor: str, retention: str, tablespace: str | None = None) -> str:
+def grants(dialect: Dialect, role: str, grantee: str) -> list[str]:
+    """`role` is writer, auditor or retention."""
     schema, partitioned = dialect.schema, bool(dialect.options.partition_days)
     names, events = [table.name for table in schema.tables(partitioned=partitioned)], schema.events.name
-    erasing = {events: "DELETE" if partitioned else "UPDATE", schema.keys.name: "DELETE", schema.erased.name: "UPDATE"}
+    if role == "auditor":
+        return [f"GRANT {dialect.read_privilege} ON {name} TO {grantee}" for name in [*names, f"{events}_VIEW"]]
+    privileges = dict.fromkeys(names, "SELECT, INSERT")
+    if role == "retention":
+        privileges[events] += ", DELETE" if partitioned else ", UPDATE"
+        privileges[schema.keys.name] += ", DELETE"
+        if partitioned:
+            privileges[schema.erased.name] += ", UPDATE"
+    on_tables = [f"GRANT {granted} ON {name} TO {grantee}" for name, granted in privileges.items()]
+    return on_tables + (dialect.partitions.grants(grantee, may_drop=role == "retention") if partitioned else [])
+
+
+def script(dialect: Dialect, writer: str, auditor: str, retention: str, tablespace: str | None = None) -> str:
+    names = {"writer": writer, "auditor": auditor, "retention": retention, "tablespace": tablespace or "-"}
+    for option, name in names.items():
+        if name.upper() == "PUBLIC" or dialect.options.reserved_among([name.upper()]):
+            raise ConfigError(f"--{option}: {name} has a meaning of its own in SQL. Give another name.")
+    layout = PARTITIONED_FORMAT if dialect.options.partition_days else FORMAT
     sections = {
-        f"Tables, in the layout {PARTITIONED_FORMAT if partitioned else FORMAT}.": create_statements(
-            dialect, tablespace
-        ),
+        f"Tables, in the layout {layout}.": create_statements(dialect, tablespace),
         "A view for people.": view_statements(dialect),
-        "The daemon only adds rows.": [f"GRANT SELECT, INSERT ON {name} TO {writer}" for name in names],
-        "Auditors only read.": [
-            f"GRANT {dialect.read_privilege} ON {name} TO {auditor}" for name in [*names, f"{events}_VIEW"]
-        ],
-        "Retention adds receipts, and replaces records with tombstones.": [
-            f"GRANT {', '.join(filter(None, ['SELECT, INSERT', erasing.get(name)]))} ON {name} TO {retention}"
-            for name in names
-        ],
+        "The daemon only adds rows.": grants(dialect, "writer", writer),
+        "Auditors only read.": grants(dialect, "auditor", auditor),
+        "Retention adds receipts, and replaces records with tombstones.": grants(dialect, "retention", retention),
     }
-    if partitioned:
-        sections["Partitions are made and dropped as the tables' owner."] = dialect.partitions.grants(writer, retention)
     return "\n".join(
         f"-- {title}\n" + "".join(f"{dialect.terminated(each)}\n" for each in sql) for title, sql in sections.items()
     )
@@ -107,6 +116,12 @@ def check_tables(dialect: Dialect, session: Session, *, create: bool = False) ->
     schema = dialect.schema
     # The table of tombstones is made first, so it is looked for last.
     is_used, is_partitioned = session.shape(schema.events), bool(session.shape(schema.erased))
+    if is_used and is_partitioned and frozenset(schema.events.indexes[0].columns) in is_used.unique_keys:
+        raise CustodyError(
+            f"The table {schema.events.name} has no partitions, but the DDL for partitions was applied over it. "
+            f"Have its owner drop {schema.erased.name}, which is empty, and apply `nats-sink ddl CONFIG` without "
+            "sink.partition_days. For partitions, `nats-sink copy` the store to a new table."
+        )
     if is_used and dialect.options.partition_days and not is_partitioned:
         raise CustodyError(
             f"The table {schema.events.name} has no partitions, and sink.partition_days asks for them. "

@@ -3,6 +3,7 @@
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from nats_sinks.errors import StoreUnavailable
@@ -42,6 +43,9 @@ class Session(ABC):
     SQL uses `?` for binds. `json` and `line` values are bytes, both ways.
     """
 
+    lease_renewal_seconds: ClassVar[float] = 0
+    """How often a lease is renewed, if it needs that."""
+
     @abstractmethod
     def select(self, sql: str, *binds: object) -> list[Any]: ...
 
@@ -58,8 +62,13 @@ class Session(ABC):
         """Apply DDL. What exists already is no error, since workers start together."""
 
     @abstractmethod
+    def uncommitted(self, statement: str) -> AbstractContextManager[None]:
+        """Run a statement, and roll it back when the block ends."""
+
     def rehearse(self, statement: str) -> None:
         """Run a statement and roll it back, to learn whether this user may run it."""
+        with self.uncommitted(statement):
+            pass
 
     @abstractmethod
     def rehearse_create(self, statements: Sequence[str]) -> None:
@@ -68,6 +77,10 @@ class Session(ABC):
     @abstractmethod
     def shape(self, table: Table) -> Shape | None:
         """None if the table does not exist."""
+
+    def sparse_indexes(self) -> set[str]:
+        """Name the lookup indexes that `Dialect.lookup_order` must be told are sparse. Version 0.1.0 made none."""
+        return set()
 
     @abstractmethod
     def try_lease(self, name: str) -> bool:
@@ -104,6 +117,12 @@ class Dialect(ABC):
         self.options = options
         self.schema = Schema.named(options.table)
         self.partitions = self.make_partitions(self.schema)
+        self.statements_run: dict[str, Sequence[object]] | None = None
+        """If it is set, each statement that a session runs is entered here, with its first binds."""
+
+    def note_run(self, sql: str, binds: Sequence[object]) -> None:
+        if self.statements_run is not None:
+            self.statements_run.setdefault(sql, binds)
 
     def is_to_partition(self, table: Table) -> bool:
         return bool(self.options.partition_days) and table.name == self.schema.events.name
@@ -127,6 +146,13 @@ class Dialect(ABC):
 
     @abstractmethod
     def create_index(self, table: Table, index: Index, tablespace: str | None) -> str: ...
+
+    def lookup_order(self, table: Table, index: Index, *, sparse: bool, alias: str = "") -> list[str]:
+        """Return a row's time of storing, log and index, spelled as that lookup index has them."""
+        return [alias + name for name in ("STORED_AT_EPOCH_NS", *(column.name for column in table.columns[:2]))]
+
+    def first_rows(self, query: str, count: int) -> str:
+        return f"{query} FETCH FIRST {count} ROWS ONLY"
 
     @abstractmethod
     def as_timestamp(self, nanoseconds: str) -> str:

@@ -181,10 +181,10 @@ class Erased:
                 [(found,)] = storage.select(self._sql.first_in_partition, log, first, last, start, end)
                 if found is not None:
                     return False
+        before = storage.partitions.count(storage.session)
         try:
             storage.partitions.drop(storage.session, start, int(extent))
         except StoreUnavailable as error:
             logger.warning("Deleting a partition's rows, as it cannot be dropped. %s", error)
             return False
-        [(left,)] = storage.select(self._sql.partition_extent, start, end)
-        return not left
+        return storage.partitions.count(storage.session) < before

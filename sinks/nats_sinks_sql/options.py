@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, ClassVar
 
-from pydantic import AfterValidator, Field, SecretStr
+from pydantic import AfterValidator, Field, SecretStr, field_validator
 
 from nats_sinks.config.base import ConfigPath
 from nats_sinks.config.model import SinkOptions
@@ -14,7 +14,9 @@ _NAME = r"[A-Za-z][A-Za-z0-9_]{0,53}"
 
 def _table(text: str) -> str:
     if not re.fullmatch(rf"({_NAME}\.)?{_NAME}", text):
-        raise ValueError("must be TABLE or SCHEMA.TABLE: up to 54 letters, digits and underscores, a letter first")
+        raise ValueError(
+            "must be TABLE or SCHEMA.TABLE, without quotes: up to 54 letters, digits and underscores, a letter first"
+        )
     return text.upper()
 
 
@@ -33,3 +35,15 @@ class SqlOptions(SinkOptions):
     """Make new tables with a partition for each so many days of JetStream time."""
     timeout_seconds: float = Field(default=30, gt=0, le=3600)
     """The deadline on every call to the database."""
+
+    @classmethod
+    def reserved_among(cls, names: list[str]) -> set[str]:
+        """Return those parts of a table's name that this database would read as keywords."""
+        return set()
+
+    @field_validator("table")
+    @classmethod
+    def _refuse_reserved_words(cls, table: str) -> str:
+        if reserved := cls.reserved_among(table.split(".")):
+            raise ValueError(f"has {min(reserved)}, which is a reserved word in this database; choose another name")
+        return table

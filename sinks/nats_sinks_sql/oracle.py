@@ -1,85 +1,58 @@
-"""The Oracle dialect, on python-oracledb in thin mode. The SQL is for 19c and later.
+"""The Oracle dialect, on python-oracledb. The SQL is for 19c and later."""
 
-Oracle commits an open transaction at a clean logoff, and rolls it back when the socket just closes. The driver rolls
-back before it logs off only if it knows of a transaction, and after a call that timed out it does not. So every
-connection is made unable to log off, and `_close` lifts that once a rollback has succeeded.
-"""
-
+import logging
 import re
-import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+import weakref
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count, groupby
-from typing import Annotated, Any
+from typing import Any
 
-from pydantic import AfterValidator, SecretStr
-
-from nats_sinks.config.base import ConfigPath
-from nats_sinks.errors import CustodyError, StoreUnavailable, missing_extra
+from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused, Session, Shape, in_tablespace
-from nats_sinks_sql.options import SqlOptions
+from nats_sinks_sql.oracle_leases import Leases
+from nats_sinks_sql.oracle_lobs import OWNER, check_lobs, storage_clause
+from nats_sinks_sql.oracle_login import Login, OracleOptions, close, error_code, oracledb
 from nats_sinks_sql.partitions import OraclePartitions
 from nats_sinks_sql.schema import DAY_NS, FENCE, Column, Index, Row, Table, bare_name
 from nats_sinks_sql.store import SqlStore
 
-try:
-    import oracledb
-except ImportError:
-    raise missing_extra("oracle", "oracledb") from None
+logger = logging.getLogger(__name__)
 
-_ROWS_OWN = {f"ORA-{number:05d}" for number in (12899, 1400, 1438, 1426, 1722, 2290, 40441)}
-_REFUSED_LOGIN = {"ORA-01017", "ORA-28000", "ORA-28001"}
+# What one row's values can cause, in our columns or in a DBA's constraint, index, virtual column or policy.
+_ROWS_OWN = {
+    f"ORA-{number:05d}"
+    for numbers in (
+        (1400, 2290, 2291, 28115),  # NOT NULL, CHECK, a foreign key, a row policy.
+        (1401, 1426, 1438, 1476, 1722, 12899),  # Sizes and numbers.
+        (1830, 1839, 1840, 1841, 1843, 1847, 1850, 1851, 1852, 1858, 1861),  # Dates.
+        (40441, 40456, 40459, 40462, 40470, 40473, 40478, 40875),  # JSON.
+    )
+    for number in numbers
+}
 _EXISTS = {"ORA-00955", "ORA-01408"}
-_NO_PRIVILEGE = "ORA-01031"
-_FIRST_LOGIN_PAUSE_SECONDS = 60
-_CLOSE_TIMEOUT_MS = 1000  # On a stalled link, closing would wait out the whole deadline again.
+_NO_PRIVILEGE, _NO_SUCH_TABLE = "ORA-01031", "ORA-00942"
+_LOB_TYPES = oracledb.DB_TYPE_CLOB, oracledb.DB_TYPE_BLOB, oracledb.DB_TYPE_LONG, oracledb.DB_TYPE_LONG_RAW
 
-_OWNER = "COALESCE(?, SYS_CONTEXT('USERENV', 'CURRENT_SCHEMA'))"
 _COLUMNS = (
     "SELECT COLUMN_NAME, DATA_TYPE, DATA_LENGTH, DATA_PRECISION FROM ALL_TAB_COLUMNS "
-    f"WHERE OWNER = {_OWNER} AND TABLE_NAME = ?"
+    f"WHERE OWNER = {OWNER} AND TABLE_NAME = ?"
 )
 _INDEXES = (
     "SELECT i.INDEX_NAME, i.UNIQUENESS, c.COLUMN_NAME FROM ALL_INDEXES i JOIN ALL_IND_COLUMNS c "
-    f"ON c.INDEX_OWNER = i.OWNER AND c.INDEX_NAME = i.INDEX_NAME WHERE i.TABLE_OWNER = {_OWNER} "
+    f"ON c.INDEX_OWNER = i.OWNER AND c.INDEX_NAME = i.INDEX_NAME WHERE i.TABLE_OWNER = {OWNER} "
     "AND i.TABLE_NAME = ? ORDER BY i.INDEX_NAME"
 )
-_SAMPLED_COLUMNS = (
-    f"SELECT COLUMN_NAME FROM ALL_TAB_COL_STATISTICS WHERE OWNER = {_OWNER} AND TABLE_NAME = ? "
-    "AND LOW_VALUE IS NOT NULL"
+_SPARSE_INDEXES = (
+    f"SELECT INDEX_NAME FROM ALL_INDEXES WHERE TABLE_OWNER = {OWNER} AND TABLE_NAME IN (?, ?, ?) "
+    "AND INDEX_TYPE = 'FUNCTION-BASED NORMAL'"
 )
-_PLACE = f"SELECT {_OWNER}, SYS_CONTEXT('USERENV', 'DB_UNIQUE_NAME'), SYS_CONTEXT('USERENV', 'CON_NAME') FROM DUAL"
+_SAMPLED_COLUMNS = (
+    f"SELECT COLUMN_NAME FROM ALL_TAB_COL_STATISTICS WHERE OWNER = {OWNER} AND TABLE_NAME = ? AND LOW_VALUE IS NOT NULL"
+)
+_PLACE = f"SELECT {OWNER}, SYS_CONTEXT('USERENV', 'DB_UNIQUE_NAME'), SYS_CONTEXT('USERENV', 'CON_NAME') FROM DUAL"
 _CHARACTER_SET = "SELECT VALUE FROM NLS_DATABASE_PARAMETERS WHERE PARAMETER = 'NLS_CHARACTERSET'"
-
-
-def _checked_dsn(dsn: str) -> str:
-    if "@" in dsn or re.search(r"(password|pwd|secret)\s*=", dsn, re.IGNORECASE) or not dsn.strip():
-        raise ValueError("must be host:port/service, a descriptor or a TNS alias; the login goes in user and password")
-    return dsn.strip()
-
-
-def _checked_user(user: str) -> str:
-    if "/" in user and not re.fullmatch('"[^"]*"', user):  # A habit from SQL*Plus: user/password.
-        raise ValueError("must be the user's name alone; the password goes in password, password_env or password_file")
-    return user
-
-
-class OracleOptions(SqlOptions):
-    dsn: Annotated[str, AfterValidator(_checked_dsn)]
-    user: Annotated[str, AfterValidator(_checked_user)]
-    config_dir: ConfigPath | None = None
-    """The directory of tnsnames.ora."""
-    wallet_location: ConfigPath | None = None
-    """The directory of ewallet.pem, for mTLS."""
-    wallet_password: SecretStr | None = None
-    wallet_password_env: str | None = None
-    wallet_password_file: ConfigPath | None = None
-
-
-def _code(error: BaseException) -> str:
-    return str(getattr(error.args[0] if error.args else None, "full_code", ""))
 
 
 class OracleDialect(Dialect):
@@ -88,43 +61,14 @@ class OracleDialect(Dialect):
 
     def __init__(self, options: OracleOptions) -> None:
         super().__init__(options)
-        self._refusal: tuple[str | None, float, StoreUnavailable] | None = None
-        self._pause = _FIRST_LOGIN_PAUSE_SECONDS
+        self.login = Login(options, self.describe())
+        self.advice_given: set[str] = set()
 
     def describe(self) -> str:
         return f"Oracle {' '.join(self.options.dsn.split())}"
 
     def connect(self, *, writing: bool) -> Session:
         return OracleSession(self, writing)
-
-    def log_in(self) -> oracledb.Connection:
-        """A refused password is tried again only slowly, or the account would lock. A new one is tried at once."""
-        options, password = self.options, self.options.secret("password")
-        if self._refusal and self._refusal[0] == password and time.monotonic() < self._refusal[1]:
-            raise self._refusal[2].with_traceback(None)
-        settings = {
-            "user": options.user,
-            "password": password,
-            "config_dir": options.config_dir and str(options.config_dir),
-            "wallet_location": options.wallet_location and str(options.wallet_location),
-            "wallet_password": options.secret("wallet_password"),
-            "tcp_connect_timeout": options.timeout_seconds,
-            "expire_time": 1,
-            "round_trip_callback": _refuse_logoff,
-        }
-        try:
-            db = _within(options.timeout_seconds, lambda: oracledb.connect(options.dsn, **settings))
-        except (oracledb.Error, OSError) as error:
-            cause = " ".join(line for line in str(error).split("\n") if not line.startswith("Help:")).rstrip(".")
-            failure = StoreUnavailable(
-                f"Cannot connect to {self.describe()}: {cause or 'no answer'}. Check it, sink.dsn, user and password."
-            )
-            if _code(error) in _REFUSED_LOGIN:
-                self._refusal, self._pause = (password, time.monotonic() + self._pause, failure), 2 * self._pause
-            raise failure from None
-        self._refusal, self._pause = None, _FIRST_LOGIN_PAUSE_SECONDS
-        db.call_timeout = max(1, int(options.timeout_seconds * 1000))
-        return db
 
     def with_binds(self, sql: str) -> str:
         numbers = count(1)
@@ -137,17 +81,27 @@ class OracleDialect(Dialect):
 
     def create_table(self, table: Table, body: str, tablespace: str | None) -> str:
         partitions = f" {self.partition_clause()}" if self.is_to_partition(table) else ""
-        return f"CREATE TABLE {table.name} {body}{in_tablespace(tablespace)}{partitions}"
+        return f"CREATE TABLE {table.name} {body}{in_tablespace(tablespace)}{storage_clause(table)}{partitions}"
 
     def create_index(self, table: Table, index: Index, tablespace: str | None) -> str:
-        # Oracle stops a top-N query early only if the index gives its whole order.
         columns = list(index.columns)
-        if index.purpose == "lookup":
-            columns += ["STORED_AT_EPOCH_NS", *(column.name for column in table.columns[:2])]
+        if index.purpose == "lookup":  # Oracle stops a top-N query early only if the index gives its whole order.
+            columns += self.lookup_order(table, index, sparse=True)
         kind = "UNIQUE INDEX" if index.purpose == "unique" else "INDEX"
         name = ".".join(filter(None, [self.schema.owner, self.schema.index_name(index)]))
         local = " LOCAL" if self.is_to_partition(table) else ""
         return f"CREATE {kind} {name} ON {table.name} ({', '.join(columns)}){local}{in_tablespace(tablespace)}"
+
+    def lookup_order(self, table: Table, index: Index, *, sparse: bool, alias: str = "") -> list[str]:
+        order = super().lookup_order(table, index, sparse=sparse, alias=alias)
+        if not sparse:
+            return order
+        # A row stays out of an index only if every part of its key is NULL.
+        return [f"(CASE WHEN {alias}{index.columns[0]} IS NOT NULL THEN {column} END)" for column in order]
+
+    def first_rows(self, query: str, count: int) -> str:
+        # With FETCH FIRST, 19c sorts every match of an index on expressions.
+        return f"SELECT * FROM ({query}) x WHERE ROWNUM <= {count}"
 
     def key_index(self, table: Table, tablespace: str | None) -> str:
         if self.is_to_partition(table):
@@ -155,10 +109,11 @@ class OracleDialect(Dialect):
         return super().key_index(table, tablespace)
 
     def as_timestamp(self, nanoseconds: str) -> str:
+        days = f"FLOOR({nanoseconds} / {DAY_NS})"
         # Days apart, since an interval of seconds has too few digits for all years.
-        days = f"NUMTODSINTERVAL(TRUNC({nanoseconds} / {DAY_NS}), 'DAY')"
-        seconds = f"NUMTODSINTERVAL(MOD({nanoseconds}, {DAY_NS}) / 1000000000, 'SECOND')"
-        return f"TIMESTAMP '1970-01-01 00:00:00 +00:00' + {days} + {seconds}"
+        seconds = f"({nanoseconds} - {days} * {DAY_NS}) / 1000000000"
+        epoch = "TIMESTAMP '1970-01-01 00:00:00 +00:00'"
+        return f"{epoch} + {days} * INTERVAL '1' DAY + {seconds} * INTERVAL '1' SECOND"
 
     def as_json(self, column: str) -> str:
         return f"TREAT({column} AS JSON)"
@@ -167,50 +122,10 @@ class OracleDialect(Dialect):
         return f"{statement}\n/" if statement.endswith("END;") else f"{statement};"
 
 
-def _within(seconds: float, connect: Callable[[], oracledb.Connection]) -> oracledb.Connection:
-    """The driver's timeout covers only the TCP handshake, and not a login that stalls."""
-    future: Future[oracledb.Connection] = Future()
-
-    def attempt() -> None:
-        try:
-            future.set_result(connect())
-        except Exception as error:
-            future.set_exception(error)
-
-    threading.Thread(target=attempt, daemon=True).start()
-    try:
-        return future.result(seconds)
-    except BaseException:
-        future.add_done_callback(_close_abandoned)
-        raise
-
-
-def _close_abandoned(login: Future[oracledb.Connection]) -> None:
-    if login.exception() is None:
-        _close(login.result())
-
-
-def _refuse_logoff(round_trip: str) -> None:
-    """Make the driver close the socket without a logoff, also at garbage collection and at interpreter exit."""
-    if round_trip == "logoff":
-        raise ConnectionAbortedError("a logoff could commit an open transaction")
-
-
-def _close(db: oracledb.Connection) -> None:
-    """Roll back and log off. If the rollback fails, drop the socket instead."""
-    with suppress(oracledb.Error, OSError):
-        db.call_timeout = min(db.call_timeout or _CLOSE_TIMEOUT_MS, _CLOSE_TIMEOUT_MS)
-        try:
-            db.rollback()
-            db.round_trip_callback = None
-        except (oracledb.Error, OSError):
-            db.call_timeout = 1  # The driver may try its own rollback. It drops a socket that stays silent.
-        db.close()
-
-
 def _lobs_as_bytes(cursor: oracledb.Cursor, column: Any) -> Any:
     """Fetched inline. As locators, each value would cost its own round trips."""
-    if column.type_code is oracledb.DB_TYPE_CLOB:
+    # When Oracle describes a cached statement again, the driver gives its CLOBs as LONG.
+    if column.type_code in (oracledb.DB_TYPE_CLOB, oracledb.DB_TYPE_LONG):
         return cursor.var(oracledb.DB_TYPE_LONG, arraysize=cursor.arraysize, outconverter=str.encode)
     if column.type_code is oracledb.DB_TYPE_BLOB:
         return cursor.var(oracledb.DB_TYPE_LONG_RAW, arraysize=cursor.arraysize)
@@ -233,11 +148,13 @@ def _for_binding(columns: Sequence[Column], rows: Sequence[Any]) -> list[Any]:
 
 
 class OracleSession(Session):
+    lease_renewal_seconds = 5.0
+
     def __init__(self, dialect: OracleDialect, writing: bool) -> None:
         self._dialect = dialect
-        self._db = dialect.log_in()
+        self._db = dialect.login.connect()
         self._db.outputtypehandler = _lobs_as_bytes
-        self._leases: oracledb.Connection | None = None
+        self._leases: Leases | None = None
         self._commit_waits = False
         try:
             with self._call() as cursor:  # Paging needs ORDER BY and `>` to agree.
@@ -253,21 +170,42 @@ class OracleSession(Session):
             raise CustodyError(
                 f"{self._dialect.describe()} has the character set {found}, which loses text. Use AL32UTF8."
             )
+        # Autonomous Database's _high and _medium services turn it on. Parallel DML locks the whole table.
+        with self._call() as cursor, _ignoring({_NO_PRIVILEGE}):
+            cursor.execute("ALTER SESSION DISABLE PARALLEL DML")
         # A DBA's NOWAIT would let a commit return before it is durable.
         with self._call() as cursor, _ignoring({_NO_PRIVILEGE}):
             cursor.execute("ALTER SESSION SET COMMIT_WAIT = FORCE_WAIT")
             self._commit_waits = True
+        self._check_lobs()
+
+    def _check_lobs(self) -> None:
+        try:
+            advice = set(check_lobs(self, self._dialect.schema))
+        except StoreUnavailable as error:
+            if _NO_SUCH_TABLE not in str(error):
+                raise
+            logger.debug("The LOBs' storage was not checked, as this user cannot read ALL_LOBS.")
+            return
+        for line in sorted(advice - self._dialect.advice_given):
+            logger.warning("%s", line)
+        self._dialect.advice_given |= advice
 
     @contextmanager
-    def _call(self, db: oracledb.Connection | None = None) -> Iterator[oracledb.Cursor]:
+    def _call(self) -> Iterator[oracledb.Cursor]:
+        if self._leases and self._leases.lost:
+            raise StoreUnavailable(
+                f"The lease in {self._dialect.describe()} was lost: {self._leases.lost}. "
+                "The daemon takes a new one. Any other command must be run again."
+            )
         started = time.monotonic()
         try:
-            with (db or self._db).cursor() as cursor:
+            with self._db.cursor() as cursor:
                 yield cursor
         except (oracledb.Error, OSError) as error:
             if overdue := self._dialect.overdue(started):
                 raise overdue from None
-            code, database = _code(error), self._dialect.describe()
+            code, database = error_code(error), self._dialect.describe()
             if code == "ORA-00001" or code in _ROWS_OWN:
                 with self._call():
                     self._db.rollback()
@@ -281,12 +219,17 @@ class OracleSession(Session):
             raise StoreUnavailable(f"{database} failed: {cause}. Check the database, and this user's grants.") from None
 
     def select(self, sql: str, *binds: object) -> list[Any]:
+        self._dialect.note_run(sql, binds)
+        sql = self._dialect.with_binds(sql)
         with self._call() as cursor:
             cursor.arraysize = 500
-            # The test rig breaks on a cached LOB query that first found no rows. This costs Oracle a soft parse.
-            cursor.prepare(self._dialect.with_binds(sql), cache_statement=False)
-            cursor.execute(None, binds)
-            return list(cursor.fetchall())
+            cursor.execute(sql, binds)
+            rows = list(cursor.fetchall())
+            has_lobs = any(column[1] in _LOB_TYPES for column in cursor.description or ())
+        if has_lobs and not rows:  # Take it out of the statement cache, since the emulator could not run it again.
+            with self._call() as cursor:
+                cursor.prepare(sql, cache_statement=False)
+        return rows
 
     def insert(self, *loads: tuple[Table, Sequence[Row]]) -> None:
         def statement(table: Table) -> str:
@@ -307,6 +250,7 @@ class OracleSession(Session):
     def _run_and_commit(self, steps: Sequence[tuple[str, Sequence[Column], Sequence[Row]]]) -> None:
         with self._call() as cursor:
             for number, (sql, columns, rows) in enumerate(steps, 1):
+                self._dialect.note_run(sql, rows[0])
                 # The commit rides on the last statement, which saves a round trip.
                 self._db.autocommit = self._commit_waits and number == len(steps)
                 try:
@@ -323,16 +267,21 @@ class OracleSession(Session):
             with self._call() as cursor, _ignoring(_EXISTS):
                 cursor.execute(statement)
 
-    def rehearse(self, statement: str) -> None:
+    @contextmanager
+    def uncommitted(self, statement: str) -> Iterator[None]:
         with self._call() as cursor:
             cursor.execute(statement)
-            self._db.rollback()
+        try:
+            yield
+        finally:
+            with self._call():
+                self._db.rollback()
 
     def rehearse_create(self, statements: Sequence[str]) -> None:
         """Look at the privileges, since Oracle commits DDL."""
         try:
             held = {name for (name,) in self.select("SELECT PRIVILEGE FROM SESSION_PRIVS")}
-            [(user, owner)] = self.select(f"SELECT USER, {_OWNER} FROM DUAL", self._dialect.schema.owner)
+            [(user, owner)] = self.select(f"SELECT USER, {OWNER} FROM DUAL", self._dialect.schema.owner)
         except StoreUnavailable:
             return  # Nothing is known, then.
         if "CREATE SESSION" not in held:  # Each login has that, so this list is not the whole truth.
@@ -357,13 +306,19 @@ class OracleSession(Session):
         keys = [frozenset(names) for uniqueness, names in indexes if uniqueness == "UNIQUE"]
         return Shape(columns, keys, len(indexes)) if columns else None
 
+    def sparse_indexes(self) -> set[str]:
+        schema = self._dialect.schema
+        tables = map(bare_name, (schema.events, schema.keys, schema.commits))
+        return {name for (name,) in self.select(_SPARSE_INDEXES, schema.owner, *tables)}
+
     def try_lease(self, name: str) -> bool:
-        """A commit would release a row lock, so leases have a connection of their own."""
-        self._leases = self._leases or self._dialect.log_in()
-        with self._call(self._leases) as cursor:
-            table = self._dialect.schema.logs.name
-            cursor.execute(f"SELECT LOG_ID FROM {table} WHERE LOG_ID = :1 FOR UPDATE SKIP LOCKED", [name])
-            return bool(cursor.fetchall())
+        if self._leases is None:
+            self._leases = Leases(
+                self._dialect.login.connect(), self._dialect.schema.logs.name, self.lease_renewal_seconds
+            )
+            weakref.finalize(self, self._leases.release)
+        with self._call():
+            return self._leases.take(name)
 
     def fence(self) -> None:
         """The lease is another connection's, and can end unnoticed. This lock is the transaction's own."""
@@ -401,8 +356,9 @@ class OracleSession(Session):
         return any((column.name,) in rows for column in table.erasable)
 
     def close(self) -> None:
-        for db in filter(None, (self._db, self._leases)):
-            _close(db)
+        close(self._db)
+        if self._leases:
+            self._leases.close()
 
 
 @contextmanager
@@ -410,7 +366,7 @@ def _ignoring(codes: set[str]) -> Iterator[None]:
     try:
         yield
     except oracledb.Error as error:
-        if _code(error) not in codes:
+        if error_code(error) not in codes:
             raise
 
 

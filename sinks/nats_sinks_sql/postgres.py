@@ -17,6 +17,7 @@ from nats_sinks.errors import CustodyError, StoreUnavailable, missing_extra
 from nats_sinks_sql.dialect import Conflict, Dialect, NoPartition, RowRefused, Session, Shape, in_tablespace
 from nats_sinks_sql.options import SqlOptions
 from nats_sinks_sql.partitions import PostgresPartitions
+from nats_sinks_sql.reserved import POSTGRES_WORDS
 from nats_sinks_sql.schema import Column, Index, Row, Table, bare_name
 from nats_sinks_sql.store import SqlStore
 
@@ -27,8 +28,10 @@ try:
 except ImportError:
     raise missing_extra("postgres", "psycopg[binary]") from None
 
-# Data exceptions, NOT NULL, CHECK, and a value too large for an index.
-_ROWS_OWN = ("22", "23502", "23514", "54000")
+# Data exceptions, NOT NULL, a foreign key, CHECK, an exclusion constraint, and a value too large for an index.
+_ROWS_OWN = ("22", "23502", "23503", "23514", "23P01", "54000")
+# A row that a policy refuses has the SQLSTATE of a missing grant. Only the function that raises it differs.
+_CHECKS_ROW_POLICIES = "ExecWithCheckOptions"
 # JSON and text have the binary form of bytea, which spares decoding them only to encode them again.
 _COPY_TYPES = {"integer": "int8", "text": "text", "json": "bytea", "line": "bytea"}
 _SECRET_KEYWORD = re.compile("password|secret|scram_.*_key")
@@ -41,6 +44,12 @@ _INDEXES = """
 SELECT i.indisunique, pg_get_expr(i.indpred, i.indrelid),
   ARRAY(SELECT upper(attname) FROM pg_attribute WHERE attrelid = i.indrelid AND attnum = ANY(i.indkey))
 FROM pg_index i WHERE i.indrelid = to_regclass(?) AND i.indisvalid"""
+# Whether row-level security applies to this user, with no policy that lets it read or none that lets it insert.
+_SHUT_OUT = """
+SELECT row_security_active(t) AND EXISTS (SELECT FROM unnest(ARRAY['r', 'a']) AS command WHERE NOT EXISTS (
+  SELECT FROM pg_policy, unnest(polroles) AS role WHERE polrelid = t AND polpermissive
+  AND CAST(polcmd AS text) IN ('*', command) AND (role = 0 OR pg_has_role(role, 'USAGE'))))
+FROM to_regclass(?) AS t"""
 _PLACE = """
 SELECT coalesce((SELECT n.nspname FROM pg_class c JOIN pg_namespace n ON n.oid = c.relnamespace
     WHERE c.oid = to_regclass(?)), current_schema()),
@@ -111,6 +120,10 @@ def _redacted_dsn(dsn: str) -> str:
 class PostgresOptions(SqlOptions):
     dsn: Annotated[str, AfterValidator(_checked_dsn), PlainSerializer(_redacted_dsn)]
     """A libpq URL or connection string. TLS settings go here too."""
+
+    @classmethod
+    def reserved_among(cls, names: list[str]) -> set[str]:
+        return POSTGRES_WORDS.intersection(names[:1])  # After a dot, any word is a name.
 
 
 class _TableFacts(NamedTuple):
@@ -203,11 +216,28 @@ class PostgresSession(Session):
             raise StoreUnavailable(
                 f"Cannot connect to {dialect.describe()}: {cause}. Check it, and sink.dsn."
             ) from None
+        self._writing, self._may_copy = writing, True
         deadline = str(int(self._seconds * 1000))
-        encoding = self.select(_SETTINGS, deadline, deadline, "off" if writing else "on")[0][0]
-        if encoding not in ("UTF8", "SQL_ASCII"):
+        try:
+            encoding = self.select(_SETTINGS, deadline, deadline, "off" if writing else "on")[0][0]
+            self._check_encoding(encoding, writing)
+        except BaseException:
             self.close()
-            raise CustodyError(f"{dialect.describe()} has the encoding {encoding}, which loses text. Use UTF8.")
+            raise
+
+    def _check_encoding(self, encoding: str, writing: bool) -> None:
+        database = self._dialect.describe()
+        if encoding not in ("UTF8", "SQL_ASCII"):
+            raise CustodyError(f"{database} has the encoding {encoding}, which loses text. Use UTF8.")
+        if encoding == "SQL_ASCII" and writing and not self._has_commits():
+            raise CustodyError(
+                f"{database} has the encoding SQL_ASCII, in which one body with an escape such as \\u00e9 fails "
+                "every JSON query. A new store needs UTF8: CREATE DATABASE ... ENCODING 'UTF8' TEMPLATE template0."
+            )
+
+    def _has_commits(self) -> bool:
+        commits = self._dialect.schema.commits
+        return bool(self.shape(commits) and self.select(f"SELECT 1 FROM {commits.name} LIMIT 1"))
 
     @contextmanager
     def _call(self) -> Iterator[None]:
@@ -231,34 +261,43 @@ class PostgresSession(Session):
         name = " ".join(filter(None, [f"SQLSTATE {code}", type(error).__name__, error.diag.constraint_name]))
         if code == "23514" and not error.diag.constraint_name and error.diag.source_function == "ExecFindPartition":
             return NoPartition(f"{database} has no partition for a message's time. Compare it with `nats-sink ddl`.")
-        if code == "23505" or code.startswith(_ROWS_OWN):
+        if code == "23505" or code.startswith(_ROWS_OWN) or error.diag.source_function == _CHECKS_ROW_POLICIES:
             kind = Conflict if code == "23505" else RowRefused
-            return kind(f"the database refused the row: {name}. Check the table's constraints in {database}.")
-        harmless = code[:2] in ("", "08", "25", "28", "3F", "40", "42", "53", "55", "57", "58")
+            rules = "row-level security policies" if code == "42501" else "constraints"
+            return kind(f"the database refused the row: {name}. Check the table's {rules} in {database}.")
+        harmless = code[:2] in ("", "08", "0A", "25", "28", "3F", "40", "42", "53", "55", "57", "58")
         cause = (error.diag.message_primary or str(error)).split("\n")[0].rstrip(".") if harmless else name
-        return StoreUnavailable(f"{database} failed: {cause}. Check the database, and this user's grants.")
+        advice = "Check the database, and this user's grants"
+        if code == "3F000":
+            advice = "Names in sink.table mean lower case. For a schema with capitals, put it in the user's search_path"
+        return StoreUnavailable(f"{database} failed: {cause}. {advice}.")
 
     def select(self, sql: str, *binds: object) -> list[Any]:
+        self._dialect.note_run(sql, binds)
         with self._call():
             return self._db.execute(sql.replace("?", "%s"), binds, binary=True).fetchall()
 
     def insert(self, *loads: tuple[Table, Sequence[Row]]) -> None:
-        with self._call(), self._db.transaction(), self._db.cursor() as cursor:
+        with self._call():
+            try:
+                self._load(loads)
+            except psycopg.errors.FeatureNotSupported:  # COPY refuses a table with row-level security.
+                self._may_copy = False
+                self._load(loads)
+
+    def _load(self, loads: Sequence[tuple[Table, Sequence[Row]]]) -> None:
+        with self._db.transaction(), self._db.cursor() as cursor:
             for table, rows in loads:
                 if rows:
-                    names = ", ".join(column.name for column in table.columns)
-                    with cursor.copy(f"COPY {table.name} ({names}) FROM STDIN (FORMAT BINARY)") as copy:
-                        copy.set_types([_COPY_TYPES[column.kind] for column in table.columns])
-                        for row in rows:
-                            copy.write_row(row)
+                    (_copy_rows if self._may_copy else _insert_rows)(cursor, table, rows)
                     if cursor.rowcount != len(rows):
                         raise StoreUnavailable(f"The table {table.name} dropped rows silently. Check its triggers.")
 
     def modify(self, *steps: tuple[str, Sequence[Column], Sequence[Row]]) -> None:
         with self._call(), self._db.transaction(), self._db.cursor() as cursor:
-            for sql, _, rows in steps:
-                texts = ([value.decode() if isinstance(value, bytes) else value for value in row] for row in rows)
-                cursor.executemany(sql.replace("?", "%s"), texts)
+            for sql, _, rows in (step for step in steps if step[2]):
+                self._dialect.note_run(sql, rows[0])
+                cursor.executemany(sql.replace("?", "%s"), map(_as_text, rows))
 
     def create(self, statements: Sequence[str]) -> None:
         with self._call(), self._db.transaction():
@@ -266,9 +305,17 @@ class PostgresSession(Session):
             for statement in statements:
                 self._db.execute(statement.encode())
 
-    def rehearse(self, statement: str) -> None:
-        with self._call(), self._db.transaction(force_rollback=True):
-            self._db.execute(statement.encode())
+    @contextmanager
+    def uncommitted(self, statement: str) -> Iterator[None]:
+        try:
+            with self._call():
+                self._db.execute("BEGIN")
+                self._db.execute(statement.encode())
+            yield
+        finally:
+            if not self._db.closed:
+                with self._call():
+                    self._db.execute("ROLLBACK")
 
     def rehearse_create(self, statements: Sequence[str]) -> None:
         with self._call(), self._db.transaction(force_rollback=True):
@@ -279,6 +326,11 @@ class PostgresSession(Session):
             return None
         if not columns[0][2]:
             raise CustodyError(f"The table {table.name} is unlogged, so a crash would empty it. Make it LOGGED.")
+        if self._writing and self.select(_SHUT_OUT, table.name)[0][0]:
+            raise StoreUnavailable(
+                f"The table {table.name} has row-level security, and this user lacks a policy for SELECT or INSERT. "
+                f"Have its owner add one, such as: CREATE POLICY writer ON {table.name} TO <this user> USING (true);"
+            )
         indexes = self.select(_INDEXES, table.name)
         keys = [
             frozenset(names)
@@ -355,6 +407,24 @@ class PostgresSession(Session):
 
     def close(self) -> None:
         self._db.close()
+
+
+def _as_text(values: Iterable[object]) -> list[object]:
+    return [value.decode() if isinstance(value, bytes) else value for value in values]
+
+
+def _copy_rows(cursor: psycopg.Cursor[Any], table: Table, rows: Sequence[Row]) -> None:
+    names = ", ".join(column.name for column in table.columns)
+    with cursor.copy(f"COPY {table.name} ({names}) FROM STDIN (FORMAT BINARY)") as copy:
+        copy.set_types([_COPY_TYPES[column.kind] for column in table.columns])
+        for row in rows:
+            copy.write_row(row)
+
+
+def _insert_rows(cursor: psycopg.Cursor[Any], table: Table, rows: Sequence[Row]) -> None:
+    names = ", ".join(column.name for column in table.columns)
+    binds = ", ".join(["%s"] * len(table.columns))
+    cursor.executemany(f"INSERT INTO {table.name} ({names}) VALUES ({binds})", map(_as_text, rows))
 
 
 def _cut(link: socket.socket) -> None:

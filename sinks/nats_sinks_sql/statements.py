@@ -3,6 +3,7 @@
 Only checked table names and our own column names are put into the text. Values are always bound.
 """
 
+from collections.abc import Container
 from typing import NamedTuple
 
 from nats_sinks.store.storage import Wanted
@@ -38,15 +39,6 @@ def _may_be_wanted(wanted: Wanted) -> tuple[str, list[object]]:
     return f"(({sql}) OR COALESCE(e.REASON, '-') = '{REFUSED}')", binds
 
 
-def _after(alias: str, index: str = "LOG_INDEX") -> str:
-    """Binds: time, time, log, log, index."""
-    at, log = f"{alias}.STORED_AT_EPOCH_NS", f"{alias}.LOG_ID"
-    return (
-        f"{at} >= ? AND ({at} > ? OR {log} > ? OR ({log} = ? AND {alias}.{index} > ?)) "
-        f"ORDER BY {at}, {log}, {alias}.{index} FETCH FIRST {PAGE} ROWS ONLY"
-    )
-
-
 class Extent(NamedTuple):
     """Where a table has rows. Each query reads one end of an index, however large the table is."""
 
@@ -71,19 +63,8 @@ class Statements:
         size = f"SELECT c.TREE_SIZE FROM {commits} c WHERE c.LOG_ID = l.LOG_ID AND c.FIRST_INDEX = ({last_commit})"
         heads = f"(SELECT DISTINCT l.LOG_ID, ({size}) AS TREE_SIZE FROM {logs} l) h"
         self._prepare_erased(dialect)
-        self._find = (
-            f"SELECT e.STORED_AT_EPOCH_NS, e.LOG_ID, e.LOG_INDEX FROM {events} e WHERE e.{{}} = ? AND {_after('e')}"
-        )
-        self._events = events
+        self._dialect, self._events = dialect, events
         self._metadata = dialect.as_text("e.MISSION_METADATA_JSON")
-        self.find_by_key = (
-            f"SELECT k.STORED_AT_EPOCH_NS, k.LOG_ID, k.LOG_INDEX FROM {keys} k "
-            f"WHERE k.FIELD_VALUE = ? AND k.FIELD_NAME = ? AND {_after('k')}"
-        )
-        self.notices = (
-            f"SELECT c.STORED_AT_EPOCH_NS, c.LOG_ID, c.FIRST_INDEX FROM {commits} c "
-            f"WHERE c.NOTICE_KIND = ? AND {_after('c', 'FIRST_INDEX')}"
-        )
         self.count_holds = f"SELECT COUNT(*) FROM {commits} WHERE NOTICE_KIND = 'hold'"
         self.subtree_roots = (
             f"SELECT CONTENT_DIGEST FROM {keys} WHERE FIELD_VALUE = ? AND FIELD_NAME = '{SUBTREE_FIELD}' "
@@ -198,6 +179,17 @@ class Statements:
         self.first_in_partition = f"SELECT MIN(LOG_INDEX) {in_log} AND {TIME} >= ? AND {TIME} < ?"
         self.partition_extent = extent_query(events, dialect.schema.logs.name, "?", "?")
 
+    def fixed(self, *, partitioned: bool) -> list[tuple[str, str]]:
+        """Return, each with its name, the statements of that layout whose text depends on nothing else."""
+        texts = [(name, sql) for name, sql in vars(self).items() if isinstance(sql, str) and name[0] != "_"]
+        texts += [("outer_batches", sql) for sql in self.outer_batches]
+        texts += [("extents", sql) for extent in self.extents.values() for sql in extent]
+        if partitioned:
+            return [(name, sql) for name, sql in texts if sql != self.erase_event]
+        of_partitions = self.batch_starts, self.delete_events, self.first_in_partition, self.partition_extent
+        erased = self._dialect.schema.erased.name
+        return [(name, sql) for name, sql in texts if sql not in of_partitions and erased not in sql]
+
     def _condition(self, wanted: Wanted) -> tuple[str, list[object]]:
         sql, binds = _may_be_wanted(wanted)
         return sql.format(metadata=self._metadata), binds
@@ -211,15 +203,30 @@ class Statements:
             f"AND NOT {condition} GROUP BY {block} HAVING COUNT(*) = {1 << SUBTREE_HEIGHT}"
         ), binds
 
-    def narrowed_lookup(self, lookup: str, wanted: Wanted) -> tuple[str, list[object]]:
-        """Add to one of the lookups. Binds: the last time of storing, these, and then the lookup's own."""
-        condition, binds = self._condition(wanted)
-        if lookup == self.find_by_key:
-            event = f"SELECT 1 FROM {self._events} e WHERE e.LOG_ID = k.LOG_ID AND e.LOG_INDEX = k.LOG_INDEX"
-            condition = f"k.STORED_AT_EPOCH_NS <= ? AND EXISTS ({event} AND {condition})"
-        else:
-            condition = f"e.STORED_AT_EPOCH_NS <= ? AND {condition}"
-        return lookup.replace(" WHERE ", f" WHERE {condition} AND ", 1), binds
+    def lookup(self, column: str, sparse: Container[str], wanted: Wanted | None = None) -> tuple[str, list[object]]:
+        """Return the query for a page of the lookup index that begins with this column.
 
-    def find_by_column(self, field: str) -> str:
-        return self._find.format(field.upper())
+        Binds: the index's columns; the time, time, log, log and index to go on from; and with `wanted`, the last time
+        of storing and then these. `sparse` names the indexes that are.
+        """
+        dialect, schema = self._dialect, self._dialect.schema
+        [(table, index)] = (
+            (table, index)
+            for table in schema
+            for index in table.indexes
+            if index.purpose == "lookup" and index.columns[0] == column
+        )
+        alias = "e." if table is schema.events else "k."
+        selected = ", ".join(dialect.lookup_order(table, index, sparse=False, alias=alias))
+        at, log, place = dialect.lookup_order(table, index, sparse=schema.index_name(index) in sparse, alias=alias)
+        conditions = [f"{alias}{name} = ?" for name in index.columns]
+        conditions.append(f"{at} >= ? AND ({at} > ? OR {log} > ? OR ({log} = ? AND {place} > ?))")
+        binds: list[object] = []
+        if wanted:
+            condition, binds = self._condition(wanted)
+            if table is not schema.events:
+                event = f"SELECT 1 FROM {self._events} e WHERE e.LOG_ID = k.LOG_ID AND e.LOG_INDEX = k.LOG_INDEX"
+                condition = f"EXISTS ({event} AND {condition})"
+            conditions += [f"{at} <= ?", condition]
+        query = f"SELECT {selected} FROM {table.name} {alias[0]} WHERE {' AND '.join(conditions)}"
+        return dialect.first_rows(f"{query} ORDER BY {at}, {log}, {place}", PAGE), binds

@@ -53,6 +53,7 @@ class SqlStorage(Storage):
         self._session: Session | None = None
         self._locations: tuple[str, ...] = ()
         self._is_partitioned: bool | None = None
+        self._sparse_indexes: set[str] | None = None
         self.partitions, self.erased, self.zones = dialect.partitions, Erased(self), zones.Zones(self)
 
     @property
@@ -75,7 +76,7 @@ class SqlStorage(Storage):
 
     def close(self) -> None:
         session, self._session, self._locations = self._session, None, ()
-        self._is_partitioned = None
+        self._is_partitioned = self._sparse_indexes = None
         if session:
             session.close()
 
@@ -210,26 +211,24 @@ class SqlStorage(Storage):
     # What is derived from them
 
     def _lookups(self, field: str, values: Sequence[str]) -> list[tuple[str, tuple[object, ...]]]:
+        """Return the first column of each index to search, with the values for that index."""
         lookups: list[tuple[str, tuple[object, ...]]] = []
         for value in values:
-            lookups.append((self.sql.find_by_key, (fit(value), fit(field))))
+            lookups.append(("FIELD_VALUE", (fit(value), fit(field))))
             if field in LOOKUP_FIELDS:
-                lookups.append((self.sql.find_by_column(field), (fit(value),)))
+                lookups.append((field.upper(), (fit(value),)))
         return lookups
 
     def candidates(self, field: str, values: Sequence[str], after: Ref | None) -> Iterator[Span]:
         start = self._position(after) if after else _START
-        return _spans([self._pages(sql, binds, start) for sql, binds in self._lookups(field, values)])
+        return _spans([self._pages(column, binds, start) for column, binds in self._lookups(field, values)])
 
     def wanted_candidates(self, field: str, values: Sequence[str], after: Ref | None, wanted: Wanted) -> Iterator[Span]:
         if not (wanted.has_window and (stored := self.zones.stored_between(wanted))):
             return self.candidates(field, values, after)
         start = max(self._position(after) if after else _START, _START._replace(stored_at_ns=stored[0]))
-        searches = []
-        for lookup, binds in self._lookups(field, values):
-            sql, more = self.sql.narrowed_lookup(lookup, wanted)
-            searches.append(self._pages(sql, (stored[1], *more, *binds), start))
-        return _spans(searches)
+        lookups = self._lookups(field, values)
+        return _spans([self._pages(column, binds, start, wanted, stored[1]) for column, binds in lookups])
 
     def narrowed(self, span: Span, wanted: Wanted) -> Iterable[Span]:
         return self.zones.narrowed(span, wanted) if wanted.has_window or wanted.metadata_texts else [span]
@@ -239,7 +238,7 @@ class SqlStorage(Storage):
 
     def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
         if within is None:
-            return _spans([self._pages(self.sql.notices, (kind,), _START) for kind in kinds])
+            return _spans([self._pages("NOTICE_KIND", (kind,), _START) for kind in kinds])
         found = (index for index, kind in self.select(self.sql.notices_within, *within) if kind in kinds)
         return (Span(within.log, index, index + 1) for index in sorted(found))
 
@@ -264,10 +263,17 @@ class SqlStorage(Storage):
                 return _Position(stored_at_ns, after.log, after.index)
         raise CustodyError(f"The record {after} is not in the store, or is erased. Start from the first page.")
 
-    def _pages(self, sql: str, binds: tuple[object, ...], after: _Position) -> Iterator[_Position]:
+    def _pages(
+        self, column: str, binds: tuple[object, ...], after: _Position, wanted: Wanted | None = None, last_ns: int = END
+    ) -> Iterator[_Position]:
+        if self._sparse_indexes is None:
+            with self._faults():
+                self._sparse_indexes = self.session.sparse_indexes()
+        sql, more = self.sql.lookup(column, self._sparse_indexes, wanted)
+        narrowing = [last_ns, *more] if wanted else []
         while True:
             at, log, index = after
-            page = [_Position(*row) for row in self.select(sql, *binds, at, at, log, log, index)]
+            page = [_Position(*row) for row in self.select(sql, *binds, at, at, log, log, index, *narrowing)]
             yield from page
             if len(page) < PAGE:
                 return
@@ -281,8 +287,11 @@ class SqlStorage(Storage):
         return None
 
     def explain(self, field: str) -> str:
-        by_column = [self.sql.find_by_column(field)] if field in LOOKUP_FIELDS else []
-        return "\n".join(f"{self.dialect.with_binds(sql)};" for sql in [*by_column, self.sql.find_by_key])
+        """Without connecting, so for the indexes that `ddl` prints today."""
+        schema = self.dialect.schema
+        sparse = {schema.index_name(index) for table in schema for index in table.indexes}
+        queries = [self.sql.lookup(column, sparse)[0] for column, _ in reversed(self._lookups(field, ["-"]))]
+        return "\n".join(f"{self.dialect.with_binds(sql)};" for sql in queries)
 
     def counts(self) -> Counter[str]:
         return self.zones.counts()

@@ -1,8 +1,11 @@
 """The SQL store. Each database supplies a dialect."""
 
+from collections.abc import Mapping
 from typing import ClassVar
 
+from nats_sinks.config.model import Config
 from nats_sinks.store.store import Store
+from nats_sinks.store.trial import Trial
 from nats_sinks_sql import ddl
 from nats_sinks_sql.dialect import Dialect
 from nats_sinks_sql.log import SqlLog
@@ -22,6 +25,11 @@ class SqlStore(Store):
 
     def make_replica(self) -> SqlReplica:
         return SqlReplica(self.dialect)
+
+    def trial(self, logins: Mapping[str, Config], messages: int) -> Trial:
+        from nats_sinks_sql.trial.checks import SqlTrial
+
+        return SqlTrial(self.config, logins, messages)
 
     def ddl(self, *, writer: str, auditor: str, retention: str, tablespace: str | None = None) -> str:
         return ddl.script(self.dialect, writer, auditor, retention, tablespace)

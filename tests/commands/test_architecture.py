@@ -52,7 +52,7 @@ def test_the_core_imports_no_sink():
     ("library", "home"),
     [
         ("nats", "jetstream/"),
-        ("oracledb", "oracle.py"),
+        ("oracledb", "nats_sinks_sql/oracle"),
         ("psycopg", "postgres.py"),
         ("click", "cli/"),
         ("boto3", "bucket.py"),

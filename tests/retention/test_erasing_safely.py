@@ -83,7 +83,7 @@ def test_a_hold_placed_once_oracle_has_ended_the_lease_stops_the_erasure(oracle_
     store(site, doomed(2))
 
     def end_the_lease_and_hold(opened):
-        opened.log.storage.session._leases.rollback()  # Its row locks go, as when its session ends.
+        opened.log.storage.session._leases.close()  # Its row locks go, as when its session ends.
         hold(site, "--where", "track_id=doomed-1")
 
     before_the_tombstones(monkeypatch, end_the_lease_and_hold)

@@ -12,7 +12,9 @@ from tests.support.oracle_rig import Mirror
 from tests.support.site import message, numbered
 
 
-def test_a_clean_batch_takes_at_most_three_round_trips(oracle_site):
+def test_a_clean_batch_takes_at_most_three_round_trips(oracle_site, monkeypatch):
+    monkeypatch.setattr("nats_sinks_sql.oracle.OracleSession.lease_renewal_seconds", 600)
+
     def batch(first):
         sent = {
             n: message(b'"%s"' % (b"x" * 254), id=f"m-{n}", metadata={"track_id": "T"})

@@ -66,7 +66,7 @@ def test_a_connection_that_is_collected_does_not_log_off(relay, dialect):
     del session
     gc.collect()
     wait_for(lambda: not relay.open_connections)
-    assert (relay.connections, relay.logoffs) == (2, 0)
+    assert (relay.connections, relay.logoffs) == (2, 1)  # That of the leases, which has rolled back.
 
 
 def test_a_transaction_that_is_open_when_the_interpreter_exits_is_not_committed(oracle_site, relay):
@@ -75,7 +75,7 @@ import oracledb
 from nats_sinks.config.load import load_config
 from nats_sinks_sql.ddl import FORMAT
 from nats_sinks_sql.oracle import OracleDialect
-db = OracleDialect(load_config({str(oracle_site.path)!r}).sink).log_in()
+db = OracleDialect(load_config({str(oracle_site.path)!r}).sink).login.connect()
 try:
     db.cursor().execute("INSERT INTO {oracle_site.table}_LOGS (LOG_ID) VALUES ('half')")
 except oracledb.Error as error:

@@ -4,6 +4,11 @@ import json
 
 import pytest
 
+from nats_sinks.admission.admit import Admission
+from nats_sinks.errors import StoreUnavailable
+from nats_sinks.records.envelope import Delivery
+from nats_sinks.store.plugins import open_store
+from tests.support.oracle_relay import OracleRelay
 from tests.support.site import message, numbered
 
 RULES = {
@@ -52,3 +57,35 @@ def test_a_rule_that_refuses_the_quarantine_record_too_holds_the_message(sql_sit
     sql_site.sql("ALTER TABLE {T} DROP CONSTRAINT {T}_OURS")
     sql_site.wait_until_acked()
     assert sql_site.wire("--status", "stored") == numbered(1)
+
+
+def test_each_code_that_one_rows_values_cause_on_oracle_quarantines_it_and_others_hold(oracle_site):
+    def write(sequence):
+        delivery = Delivery(*prioritized("classified-value"), "EVENTS", sequence, sequence, "custody", 1, 1)
+        return store.write_batch([admit(delivery)])[0]
+
+    oracle_site.database.require_private()
+    admit = Admission(oracle_site.config).admit
+    with OracleRelay(oracle_site.database.port) as relay:
+        oracle_site.configure(sink=oracle_site.database.login(relay.port))
+        with open_store(oracle_site.config) as store:
+            store.start()
+            store.stop()
+            oracle_site.sql(RULES["check"])
+            for code in 40462, 40456, 40470, 40478, 40875, 1858, 1861, 2291, 28115:
+                relay.error_codes = {2290: code}
+                outcome = write(code)
+                assert (outcome.reason, outcome.detail) == (
+                    "store_refused",
+                    f"the database refused the row: ORA-{code:05d}",
+                )
+            relay.error_codes = {2290: 1653}
+            with pytest.raises(StoreUnavailable, match="ORA-01653"):
+                write(1)
+
+
+def test_a_row_that_a_foreign_key_refuses_is_quarantined(postgres_site):
+    postgres_site.drain()
+    postgres_site.sql("CREATE TABLE {T}_KNOWN (NAME text PRIMARY KEY)")
+    postgres_site.sql("ALTER TABLE {T} ADD FOREIGN KEY (PRIORITY) REFERENCES {T}_KNOWN")
+    assert "2 stored, 1 quarantined" in postgres_site.drain([prioritized("odd"), *numbered(2)]).stderr

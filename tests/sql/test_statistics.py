@@ -141,8 +141,8 @@ def test_lookups_use_their_indexes_without_statistics(site):
     sql = Statements(dialect)
     with closing(dialect.connect(writing=False)) as session:
         for query, binds in (
-            (sql.find_by_column("track_id"), ["T-7", *first_page]),
-            (sql.find_by_key, ["T-7", "track_id", *first_page]),
+            (sql.lookup("TRACK_ID", ())[0], ["T-7", *first_page]),
+            (sql.lookup("FIELD_VALUE", ())[0], ["T-7", "track_id", *first_page]),
             (sql.claims, [f"T-{n}" for n in range(IN_LIST)]),
             (sql.deliveries, ["S", *range(IN_LIST)]),
         ):

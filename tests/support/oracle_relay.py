@@ -1,11 +1,15 @@
-"""A proxy that gives the rig two habits of an Oracle Database: it answers a break, and it commits at logoff."""
+"""A proxy that gives the rig two habits of an Oracle Database: it answers a break, and it commits at logoff.
+
+It can also demand Native Network Encryption, and change the code of an error.
+"""
 
 import re
 from contextlib import suppress
 
 from tests.support.proxy import Proxy
 
-_MARKER_PACKET = 12
+_ACCEPT_PACKET, _MARKER_PACKET = 2, 12
+_ACCEPT_FLAGS, _ENCRYPTION_REQUIRED = 22, 0x10
 _BREAK, _RESET = b"\1", b"\2"
 _COMMIT = b"\x0e"
 # A call without arguments ends its packet: 3, its function code, a sequence number and perhaps a token.
@@ -17,6 +21,10 @@ class OracleRelay(Proxy):
     def __init__(self, target_port):
         super().__init__(target_port)
         self.logoffs = 0
+        self.requests = []
+        self.requires_encryption = False
+        self.error_codes = {}
+        """The ORA code to send in place of each of these."""
         self._late = []
 
     @property
@@ -33,6 +41,7 @@ class OracleRelay(Proxy):
     def _pass_requests(self, connection):
         with suppress(OSError):
             while data := connection.client.recv(2**16):
+                self.requests.append(data)
                 if len(data) == 11 and data[4] == _MARKER_PACKET and connection.loses_reply:
                     self._answer_marker(connection, data)
                     continue
@@ -62,5 +71,15 @@ class OracleRelay(Proxy):
                 self._flowing.wait()
                 connection.last_reply = data
                 if not connection.loses_reply:
-                    connection.client.sendall(data)
+                    connection.client.sendall(self._changed(data))
         connection.cut()
+
+    def _changed(self, reply):
+        if self.requires_encryption and reply[4] == _ACCEPT_PACKET:
+            reply = bytearray(reply)
+            reply[_ACCEPT_FLAGS] |= _ENCRYPTION_REQUIRED
+        for old, new in self.error_codes.items():
+            if b"ORA-%05d" % old in reply:
+                reply = reply.replace(b"ORA-%05d" % old, b"ORA-%05d" % new)
+                reply = reply.replace(b"\2" + old.to_bytes(2), b"\2" + new.to_bytes(2))
+        return reply

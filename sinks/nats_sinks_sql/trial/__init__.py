@@ -1,0 +1,1 @@
+"""`nats-sink test-database`: a store in scratch tables, put through all that a real one does."""
