@@ -22,6 +22,7 @@ from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.jetstream.streams import MAX_HOLES, StreamInfo, StreamNotFound, removed_sequences, stream_info
 from nats_sinks.store.reader import Reader
+from nats_sinks.store.routing import partners_of
 from nats_sinks.store.storage import END
 from nats_sinks.store.store import Store
 
@@ -71,6 +72,7 @@ class Account:
     unchecked: list[str] = field(default_factory=list)
     """Why the answer is partial, though a whole one was asked for."""
     server_failed: bool = False
+    lacks_stores: bool = False
 
     @property
     def is_whole(self) -> bool:
@@ -85,13 +87,14 @@ def take_account(store: Store, *, offline: bool = False, until_ns: int = END) ->
     reader = store.reader()
     reader.finish()  # What is wrong with the store is said before the server is waited for.
     history = History(reader)
-    account = Account(reader, history, [])
+    account, absent = Account(reader, history, []), store.out_of_reach or _left_out(store)
     for config in store.config.by_source():
         generation = history.current(reader, config.nats.stream, config.nats.consumer, config.filters)
-        is_whole = bool(generation and until_ns <= generation.mark.at_ns and not store.out_of_reach)
+        is_whole = bool(generation and until_ns <= generation.mark.at_ns and not absent)
         account.sources.append(SourceAccount(config, generation, is_whole=is_whole))
-    if store.out_of_reach:  # All that such a store has would seem lost.
-        account.unchecked = [f"No loss was looked for, as that takes every store. {why}" for why in store.out_of_reach]
+    if absent:  # All that such a store has would seem lost.
+        account.unchecked = [f"No loss was looked for, as that takes every store. {why}" for why in absent]
+        account.lacks_stores = True
         return account
     if not (offline or account.is_whole):
         asyncio.run(_ask_server(store, account))
@@ -108,13 +111,24 @@ def take_account(store: Store, *, offline: bool = False, until_ns: int = END) ->
     return account
 
 
+def _left_out(store: Store) -> list[str]:
+    first, *others = store.members
+    partners = partners_of(first)
+    ids = {each.known_id() for each in others} if partners else set()
+    return [
+        f"The config lacks the store `{name}`, which has messages of these sources. Add it under `stores`."
+        for partner, name in partners.items()
+        if partner not in ids
+    ]
+
+
 def accept_losses(store: Store, authority: str, reason: str, *, offline: bool, dry_run: bool) -> list[Loss]:
     """Enter as accepted, and return, the losses that are not yet."""
     for member in store.members:
         member.require_logs()
     store.deciding_reader().finish()
     account = take_account(store, offline=offline)
-    if account.server_failed:
+    if account.server_failed or account.lacks_stores:
         raise CustodyError(f"Nothing was accepted. {account.unchecked[-1]}")
     losses = [loss for loss in account.losses if not loss.accepted]
     if losses and not dry_run:

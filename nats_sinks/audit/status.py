@@ -111,7 +111,7 @@ def _lag_seconds(account: Account, source: SourceAccount) -> float | None:
 def _add_losses(store: Store, found: dict[str, Any], sources: list[dict[str, Any]], problems: list[str]) -> None:
     with with_the_others(within_reach(store)) as whole:
         account = take_account(whole, offline=all(each["backlog"] is None for each in sources))
-        if not whole.out_of_reach:
+        if not account.lacks_stores:
             found["losses"] = _count_losses(account.losses, account.sources)
             if any(count for name, count in found["losses"].items() if name != "accepted"):
                 problems.append("Not every message is accounted for. `nats-sink coverage CONFIG` says more.")

@@ -2,7 +2,7 @@ import click
 
 from nats_sinks.cli.options import with_format, with_store
 from nats_sinks.cli.output import plural, say
-from nats_sinks.cli.sweep import Emit, in_each_store
+from nats_sinks.cli.sweep import Emit, Sweep
 from nats_sinks.errors import NothingToArchive
 from nats_sinks.store.log import Archived
 from nats_sinks.store.store import Store
@@ -25,14 +25,19 @@ def command(store: Store, as_json: bool) -> None:
     def archive_one(member: Store, emit: Emit) -> None:
         try:
             _archive(member, emit, as_json=as_json)
-        except NothingToArchive as error:
+        except NothingToArchive:
             passed_over.append(member)
-            if len(passed_over) == len(store.members):
+            if len(store.members) == 1:
                 raise
             if not as_json:
-                say(f"Skipped. {error}")
+                say("Skipped: it is a database, or has no `compression`.")
 
-    in_each_store(store, archive_one, as_json=as_json)
+    sweep = Sweep(store, as_json=as_json)
+    sweep.run(archive_one)
+    if len(passed_over) == len(store.members):
+        raise NothingToArchive('No store has anything to archive by. Set `compression = "zstd"` in a file store.')
+    sweep.print_document()
+    sweep.end()
 
 
 def _archive(store: Store, emit: Emit, *, as_json: bool) -> None:

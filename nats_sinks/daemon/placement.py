@@ -13,10 +13,8 @@ from functools import partial
 from hashlib import sha256
 from typing import NamedTuple
 
-import msgspec
-
 from nats_sinks.common import ranges
-from nats_sinks.common.strictjson import NOT_JSON, encode
+from nats_sinks.common.strictjson import encode
 from nats_sinks.config.model import Config
 from nats_sinks.daemon.outlet import Outlet
 from nats_sinks.errors import ConfigError, StoreUnavailable
@@ -24,6 +22,7 @@ from nats_sinks.jetstream.framing import delivery_counts
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import DeliveryId, Notice, Record, decode_entry, published_between
 from nats_sinks.store.log import Log
+from nats_sinks.store.routing import Routing, read_routing
 from nats_sinks.store.state import State
 from nats_sinks.store.storage import Span
 from nats_sinks.store.verdicts import Sought
@@ -32,22 +31,9 @@ _NEAR = 4096
 _PATIENCE_SECONDS = 10
 
 
-class _Routing(msgspec.Struct, tag_field="schema", tag="nats_sinks.routes.v1"):
-    digest: str
-    changed_at_ns: int
-    stores: dict[str, str]
-    """By identity, the name of each."""
-
-
-def _saved(state: State, name: str) -> _Routing | None:
-    with suppress(FileNotFoundError, *NOT_JSON):
-        return msgspec.json.decode((state.directory / name).read_bytes(), type=_Routing)
-    return None
-
-
 def require_same_stores(state: State, first_id: str, present_ids: Callable[[], Sequence[str | None]]) -> None:
     """Without one of its stores, a stream would seem to have lost messages, and they would be stored again."""
-    saved = _saved(state, name := f"routes/{first_id}.json")
+    saved = read_routing(state.directory / (name := f"routes/{first_id}.json"))
     ids = present_ids() if saved else ()
     for store_id, store in saved.stores.items() if saved else ():
         if store_id not in ids:
@@ -69,11 +55,11 @@ def adopt_routes(config: Config, ids: Sequence[str], *, were_used: bool, newest_
     # A default marking or a policy decides a message's store too.
     deciding = [config.message_metadata, config.mission_metadata, config.pre_sink_policy]
     digest = sha256(encode([routes, *(each.model_dump(mode="json") for each in deciding)])).hexdigest()
-    saved = _saved(state, name)
+    saved = read_routing(state.directory / name)
     changed_at_ns = saved.changed_at_ns if saved else 0
     if were_used and not (saved and saved.digest == digest):
         changed_at_ns = max(changed_at_ns, newest_ns, time.time_ns())
-    routing = _Routing(digest, changed_at_ns, {store_id: store for store, store_id in by_name.items()})
+    routing = Routing(digest, changed_at_ns, {store_id: store for store, store_id in by_name.items()})
     if routing != saved:
         state.save_file(name, encode(routing) + b"\n")
     return changed_at_ns

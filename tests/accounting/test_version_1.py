@@ -9,7 +9,7 @@ from tests.support.site import numbered
 WITHOUT_ACCOUNTING = patched("""
 import asyncio
 from nats_sinks.daemon.accountant import Accountant
-Accountant.knows_stream = True
+Accountant.knows_stream = Accountant.may_pull = True
 Accountant.close_books = Accountant.finish = lambda self: asyncio.sleep(0)
 Accountant.keep_up = lambda self: asyncio.Event().wait()
 """)

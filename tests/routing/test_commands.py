@@ -135,6 +135,18 @@ def test_a_store_out_of_reach_is_named_and_hides_no_other(two, tmp_path):
     assert [each["id"] for each in two.notices("hold")] == [hold["id"]] * 2
 
 
+def test_a_store_that_the_config_leaves_out_is_no_loss_and_its_holds_still_hold(two):
+    two.store.rename(two.directory / "away")
+    run(two, "hold add", "--where", "track_id=T", *WHY, code=1)
+    (two.directory / "away").rename(two.store)
+    two.api("STREAM.PURGE.EVENTS")
+    with_lists(two, routes=[], stores={})
+    found = answer(two, "coverage", code=1)
+    assert not found["losses"] and "lacks the store `secret`" in found["unchecked"][0]
+    run(two, "accept-loss", *WHY, code=1)
+    assert answer(two, "erase", "--subject", ">", "--yes", *WHY, code=1)["held"] == 4
+
+
 def test_each_checkpoint_is_checked_in_its_own_store(two, tmp_path):
     shutil.copytree(two.directory / "secret", tmp_path / "backup")
     drain(two, tracked("SECRET"))

@@ -17,6 +17,7 @@ from nats_sinks.errors import CustodyError, IntegrityError
 from nats_sinks.records.record import Notice, Record, Ref
 from nats_sinks.store import receipts
 from nats_sinks.store.reader import Reader
+from nats_sinks.store.routing import partners_of
 from nats_sinks.store.several import named, other_stores
 from nats_sinks.store.storage import Span
 from nats_sinks.store.store import Store
@@ -105,6 +106,8 @@ class Book:
         self.doubts = []
         if store.config.is_replica:  # It has what it was given.
             return
+        for partner in partners_of(store):  # Also those that this config leaves out.
+            self._adopt(saved_copies(store, partner, self._digest_key))
         with other_stores(store) as others:
             for other in others:
                 try:
@@ -112,14 +115,17 @@ class Book:
                 except (CustodyError, OSError) as error:
                     self.doubts.append(named(other, error))
 
+    def _adopt(self, holds: Iterable[Hold]) -> None:
+        for hold in holds:
+            if hold.is_shared and hold.state(time.time_ns()) == "active":
+                self._holds.setdefault(hold.id, dataclasses.replace(hold, ref=None))
+
     def _take_shared(self, other: Store) -> None:
         theirs = Book(self._digest_key)
         theirs.add_saved_copies(other)
         with other.reader() as reader:
             theirs.look_up(reader)
-        for hold in theirs.active_holds():
-            if hold.is_shared:
-                self._holds.setdefault(hold.id, dataclasses.replace(hold, ref=None))
+        self._adopt(theirs.holds)
         for why in theirs.unreviewed.values():
             self.doubts.append(named(other, f"it lost entries ({why}). Run `nats-sink hold review CONFIG`."))
 
