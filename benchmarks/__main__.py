@@ -9,7 +9,7 @@ from typing import Any
 import click
 import orjson
 
-from benchmarks import BenchmarkError, compression, drain, latency, report, scale, sources, store, survey
+from benchmarks import BenchmarkError, compression, drain, followers, latency, report, scale, sources, store, survey
 from benchmarks.contenders import CONTENDERS, US
 from benchmarks.features import ALL_SHAPES
 from benchmarks.shapes import SHAPES, Shape
@@ -116,6 +116,17 @@ def compression_command(messages: int, rounds: int, scratch: str) -> None:
     """Drain into a file store with and without compression, then compare sizes and lookups."""
     with _workspace(scratch) as directory:
         _print(f"Medians of {rounds} round(s)", report.table(compression.run(messages, rounds, directory), "Store"))
+
+
+@main.command("followers", params=[_scratch_option()])
+@click.option("--messages", type=click.IntRange(1), default=300_000, help="Backlog length in each round.")
+@click.option("--rounds", type=click.IntRange(1), default=3, help="Turns for each follower.")
+@click.option("--only", multiple=True, type=click.Choice(followers.KINDS), help="Beside none, only this follower.")
+def followers_command(messages: int, rounds: int, only: Sequence[str], scratch: str) -> None:
+    """Drain with no follower, with one that is down, and with one that is up."""
+    with _workspace(scratch) as directory:
+        medians = followers.run(only or followers.KINDS, messages, rounds, directory)
+    _print(f"Medians of {rounds} round(s)", report.table(medians, "Follower"))
 
 
 @main.command("scale", params=[_scratch_option()])

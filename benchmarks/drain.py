@@ -67,7 +67,7 @@ def measure(name: str, job: Job, messages: int, server_pid: int) -> Figures:
         started, cpu_before, server_cpu_before = _first_delivery(connection, process, server_pid)
         finished = _last_ack(connection, process, job.earlier + messages, patience)
         server_cpu = cpu_seconds(server_pid) - server_cpu_before
-        if contender.exits_when_drained:
+        if contender.exits_when_drained and job.drain:
             process.wait_for_success()
     # The peers were killed, not asked to stop: whatever they ACKed must be in their files already.
     count_written = None if job.database or job.earlier else contender.count_written

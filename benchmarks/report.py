@@ -32,6 +32,8 @@ _COLUMNS = {
     "to_budget": ("Rate / budget", ".2f"),
     "ratio": ("Ours / theirs", ",.2f"),
     "to_default": ("Rate / default", ",.2f"),
+    "to_none": ("Rate / none", ",.2f"),
+    "followed": ("Passed on by the last ACK", ".0%"),
     "to_ingest": ("Rate / ingest", ",.2f"),
     "to_export": ("Rate / export", ",.2f"),
     "to_wire": ("Disk / wire", ".2f"),

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from nats_sinks.api import check_event, read_envelope, read_records, sign_message
+    from nats_sinks.api import check_event, read_envelope, read_records, sign_message, verify_receipt
     from nats_sinks.audit.lineage import query_lineage
     from nats_sinks.audit.verify import verify
     from nats_sinks.config.base import ConfigPath
@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from nats_sinks.config.model import Config, SinkOptions
     from nats_sinks.daemon.runner import Runner
     from nats_sinks.errors import ConfigError, CustodyError, StoreUnavailable
+    from nats_sinks.ledger.receipt import Receipt
     from nats_sinks.records.envelope import Delivery, NatsEnvelope
     from nats_sinks.records.record import Record
     from nats_sinks.store.contract import Outcome, Sink
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 else:
     # Imported on first use: the command line and every pytest run pass through this file.
     _HOMES = {
-        "api": ("check_event", "read_envelope", "read_records", "sign_message"),
+        "api": ("check_event", "read_envelope", "read_records", "sign_message", "verify_receipt"),
         "audit.lineage": ("query_lineage",),
         "audit.verify": ("verify",),
         "config.base": ("ConfigPath",),
@@ -31,6 +32,7 @@ else:
         "daemon.runner": ("Runner",),
         "records.envelope": ("Delivery", "NatsEnvelope"),
         "errors": ("ConfigError", "CustodyError", "StoreUnavailable"),
+        "ledger.receipt": ("Receipt",),
         "records.record": ("Record",),
         "store.contract": ("Outcome", "Sink"),
         "store.store": ("Store",),
@@ -55,6 +57,7 @@ __all__ = [
     "Delivery",
     "NatsEnvelope",
     "Outcome",
+    "Receipt",
     "Record",
     "Runner",
     "Sink",
@@ -70,4 +73,5 @@ __all__ = [
     "read_records",
     "sign_message",
     "verify",
+    "verify_receipt",
 ]

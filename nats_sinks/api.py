@@ -17,8 +17,10 @@ from nats_sinks.audit.selection import Selection
 from nats_sinks.config.load import config_from
 from nats_sinks.config.model import Config
 from nats_sinks.config.protection import SignedField
+from nats_sinks.errors import ConfigError, CustodyError
 from nats_sinks.jetstream.messages import as_delivered, make_message
-from nats_sinks.ledger.note import base64_text
+from nats_sinks.ledger.note import Verifier, base64_text
+from nats_sinks.ledger.receipt import Receipt, open_receipt
 from nats_sinks.records.envelope import NatsEnvelope
 from nats_sinks.records.record import Record, Status
 from nats_sinks.store.plugins import open_store
@@ -75,6 +77,18 @@ def sign_message(
     added = {f"Nats-Sinks-Authenticity-{name}": value for name, value in parts.items()}
     replaced = {name.lower() for name in added}  # An earlier signature may be spelt in another case.
     return {name: value for name, value in (headers or {}).items() if name.lower() not in replaced} | added
+
+
+def verify_receipt(data: bytes, keys: str) -> Receipt:
+    """Return what a receipt says, or raise CustodyError. `keys` is the text of signing.pub, or several, a line each."""
+    try:
+        trusted = [Verifier.parse(line) for line in keys.split() or [""]]
+    except ValueError as error:
+        raise ConfigError(f"That is no public key: {error}. Give the text of signing.pub.") from None
+    try:
+        return open_receipt(data, trusted)
+    except ValueError as error:
+        raise CustodyError(f"The receipt fails: {error}. Keep the message.") from None
 
 
 def read_records(

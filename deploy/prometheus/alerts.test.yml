@@ -134,6 +134,25 @@ tests:
       - { eval_time: 60m, expr: *firing, exp_samples: [] }
       - { eval_time: 70m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyUploadsBehind"}', value: 1 }] }
 
+  - name: a follower that is down alerts once it is far behind
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'nats_sinks_holding{destination="follower siem"}', values: 1x20 }
+      - { series: 'nats_sinks_follower_lag_seconds{follower="siem"}', values: 0+60x20 }
+    promql_expr_test:
+      - { eval_time: 14m, expr: *firing, exp_samples: [] }
+      - { eval_time: 17m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyFollowerBehind"}', value: 1 }] }
+
+  - name: a refused record alerts until its list is cleared
+    interval: 1m
+    input_series:
+      - *up
+      - { series: 'nats_sinks_follower_refused_records{follower="siem"}', values: 0 1x5 0x5 }
+    promql_expr_test:
+      - { eval_time: 3m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyFollowerRefused"}', value: 1 }] }
+      - { eval_time: 9m, expr: *firing, exp_samples: [] }
+
   - name: a failed verification alerts
     interval: 1m
     input_series:

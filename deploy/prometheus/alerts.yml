@@ -37,7 +37,7 @@ groups:
           summary: The daemon has not been ready for half an hour. See nats-sink status.
 
       - alert: CustodyMessagesHeld
-        expr: nats_sinks_holding{destination!~"store|uploads.*"} == 1
+        expr: nats_sinks_holding{destination!~"store|uploads.*|follower .*"} == 1
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -62,6 +62,18 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: Messages arrive faster than they are stored.
+
+      - alert: CustodyFollowerBehind
+        expr: nats_sinks_follower_lag_seconds > 900
+        labels: { severity: warning }
+        annotations:
+          summary: A follower is a quarter of an hour behind, and retention waits for it. The daemon's log says why.
+
+      - alert: CustodyFollowerRefused
+        expr: nats_sinks_follower_refused_records > 0
+        labels: { severity: warning }
+        annotations:
+          summary: A follower has passed records that were refused. See nats-sink followers.
 
       - alert: CustodyDiskFilling
         expr: predict_linear(nats_sinks_store_bytes{kind="free"}[6h], 3 * 86400) < 0

@@ -18,4 +18,5 @@ def custody_config(key):
     return {
         "message_authenticity": {"rules": [rule | {"key_b64": base64.b64encode(key).decode()}]},
         "pre_sink_policy": {"rules": [{"require_profiles": True, "require_classification": True}]},
+        "followers": {"gateways": {"type": "receipts", "subject": "receipts"}},
     }

@@ -12,6 +12,7 @@ from nats_sinks.accounting.generations import line_of
 from nats_sinks.accounting.losses import Loss
 from nats_sinks.accounting.stored import Stored
 from nats_sinks.audit.account import Account, SourceAccount, take_account
+from nats_sinks.audit.followers import lags
 from nats_sinks.common.strictjson import decode
 from nats_sinks.config.model import Config, MetricsConfig
 from nats_sinks.errors import CustodyError
@@ -83,6 +84,7 @@ def _store(store: Store) -> dict[str, Any]:
     return {
         "counts": {status: counts.get(status, 0) for status in statuses},
         "checkpoints": logs,
+        "followers": [lag._asdict() for lag in lags(store)],
         "space": space and space._asdict(),
         "upload_lag": lag and lag._asdict(),
     }
@@ -130,12 +132,13 @@ def _all_stores(stores: list[dict[str, Any]]) -> dict[str, Any]:
     for each in stores:
         counts.update(each["counts"] or {})
     heads = [head | {"store": each["store"]} for each in stores for head in each["checkpoints"] or ()]
-    return {"counts": dict(counts), "checkpoints": heads} if counts else {}
+    followers = [follower for each in stores for follower in each["followers"] or ()]
+    return {"counts": dict(counts), "checkpoints": heads, "followers": followers} if counts else {}
 
 
 def status(config: Config, store: Store) -> dict[str, Any]:
     """With several sources or stores, the figures are totals, and `sources` or `stores` has those of each."""
-    of_store = dict.fromkeys(("counts", "checkpoints", "space", "upload_lag"))
+    of_store = dict.fromkeys(("counts", "checkpoints", "space", "upload_lag", "followers"))
     of_source = dict.fromkeys(("backlog", "messages_per_second", "pulling"))
     found: dict[str, Any] = of_source | of_store | {"losses": None}
     problems: list[str] = []

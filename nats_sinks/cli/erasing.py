@@ -17,7 +17,7 @@ with_accept_damage = click.option(
     "--accept-damage", is_flag=True, help="Pass over damaged logs that `recover --accept` has closed."
 )
 
-WAITING = "until the daemon has seen the DLQ confirm them"
+WAITING = "until every follower has them, and the DLQ has confirmed any that were rejected"
 
 
 def confirm() -> None:
@@ -71,7 +71,7 @@ def print_result(store: Store, result: Result) -> None:
     if result.partitions_dropped:
         say(f"Dropped {plural(result.partitions_dropped, 'partition')}.")
     if fates[Fate.WAITING]:
-        say(f"Kept {plural(fates[Fate.WAITING], 'rejected message')} {WAITING}.")
+        say(f"Kept {plural(fates[Fate.WAITING], 'record')} {WAITING}.")
     if artifacts.waiting:
         count = plural(artifacts.waiting, "artifact")
         say(f"Kept {count} that a new manifest may be about to name. Run again in a day.")

@@ -20,6 +20,7 @@ _SECTIONS = {
     "Operate": [
         "run",
         "status",
+        "followers",
         "quarantine",
         "retention",
         "hold",

@@ -44,7 +44,7 @@ def _print_plan(counts: dict[str, Any]) -> None:
     print_table(list(columns.values()), [[rule[name] for name in columns] for rule in counts["rules"]])
     say(f"{plural(counts['expired'], 'record')} to erase; {counts['held']:,} more have expired and are held.")
     if counts["waiting"]:
-        say(f"Kept {erasing.WAITING}: {plural(counts['waiting'], 'rejected message')}.")
+        say(f"Kept {erasing.WAITING}: {plural(counts['waiting'], 'record')}.")
 
 
 def _what_verifies(result: erasure.Result) -> str:

@@ -7,7 +7,7 @@ from nats_sinks.daemon.process import serve
 
 @click.command()
 @with_config
-@click.option("--drain", is_flag=True, help="Exit once what is in the stream now is stored.")
+@click.option("--drain", is_flag=True, help="Exit once what is in the stream now is stored, and followers have it.")
 def command(config: Config, drain: bool) -> None:
     """Store messages until stopped.
 

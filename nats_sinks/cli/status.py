@@ -101,7 +101,14 @@ def _store_lines(place: str, found: dict[str, Any], losses: list[tuple[str, str]
     if found["counts"] is not None:
         lines.append(("Records", ", ".join(f"{count:,} {name}" for name, count in found["counts"].items())))
     lines += losses
+    lines += (("Follower", _describe_follower(each)) for each in found["followers"] or ())
     for head in found["checkpoints"] or ():
         when = f", committed {format_time(head['committed_at_ns'], 'seconds')}" if head["committed_at_ns"] else ""
         lines.append(("Checkpoint", f"log {head['log']}, {plural(head['size'], 'entry', 'entries')}{when}"))
     return lines
+
+
+def _describe_follower(lag: dict[str, Any]) -> str:
+    behind = f"{plural(lag['lag_entries'], 'entry', 'entries')} and {lag['lag_seconds']:,.0f} s behind"
+    refused = f"; {lag['refused']:,} refused (see `nats-sink followers CONFIG`)" if lag["refused"] else ""
+    return f"{lag['name']} ({lag['type']}): {behind if lag['lag_entries'] else 'up to date'}{refused}"

@@ -10,6 +10,7 @@ from prometheus_client.core import GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
 from nats_sinks import __version__
+from nats_sinks.audit.followers import Lag
 from nats_sinks.common import ranges
 from nats_sinks.config.model import MetricsConfig
 from nats_sinks.daemon.health import READY, STATES, Health
@@ -95,6 +96,9 @@ class Metrics(Observer):
         self._source_limit = gauge("source_limit_ratio", "How near that message is to a limit of its stream.", "source")
         self._source_written = counter("source_messages_written", "A source's records made durable.", "source")
         self._written_by: dict[str, int] = {}
+        self._follower_entries = gauge("follower_lag_entries", "Entries that a follower has yet to pass.", "follower")
+        self._follower_seconds = gauge("follower_lag_seconds", "The age of the oldest of those entries.", "follower")
+        self._follower_refused = gauge("follower_refused_records", "Records on a follower's refused list.", "follower")
         self._connected = gauge("nats_connected", "1 while connected to NATS.")
         self._last_commit = gauge("last_commit_timestamp_seconds", "When this process last committed a batch.")
         gauge("ready", "1 while /readyz answers 200.").set_function(lambda: health.state() in READY)
@@ -185,6 +189,11 @@ class Metrics(Observer):
         self._source_limit.labels(name).set(state.limit_share)
         self._source_written.labels(name).inc(state.written - self._written_by.get(name, 0))
         self._written_by[name] = state.written
+
+    def follower(self, lag: Lag) -> None:
+        self._follower_entries.labels(lag.name).set(lag.lag_entries)
+        self._follower_seconds.labels(lag.name).set(lag.lag_seconds)
+        self._follower_refused.labels(lag.name).set(lag.refused)
 
     def space(self, used_bytes: int, free_bytes: int) -> None:
         self._space.labels("used").set(used_bytes)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
+from nats_sinks.audit.followers import Lag
 from nats_sinks.common.ranges import Range
 from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
@@ -59,6 +60,9 @@ class Observer:
 
     def source(self, name: str, state: SourceState) -> None:
         """Every two seconds, for each source."""
+
+    def follower(self, lag: Lag) -> None:
+        """Each second, for each follower of the config."""
 
     def space(self, used_bytes: int, free_bytes: int) -> None:
         """What a file store takes on its disk, and what is left there."""

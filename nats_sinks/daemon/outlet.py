@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from nats_sinks.common.call_thread import CallThread
@@ -29,7 +29,8 @@ def retrier_for(what: str, config: Config, observer: Observer) -> Retrier:
 
 
 class Outlet:
-    def __init__(self, config: Config, sink: Sink, observer: Observer) -> None:
+    def __init__(self, config: Config, sink: Sink, observer: Observer, on_commit: Callable[[str], None]) -> None:
+        self.committed = partial(on_commit, config.store_name)
         self.config, self.sink, self.name = config, sink, config.store_name
         self.store = sink if isinstance(sink, Store) else None
         self.destination: Destination = self.store.log if self.store else SinkDestination(sink)

@@ -1,5 +1,6 @@
 """The checks behind `validate` and `test-sink`. They change nothing."""
 
+import asyncio
 import errno
 import http.client
 import os
@@ -11,16 +12,21 @@ from typing import Any, NamedTuple
 
 from nats_sinks.admission.routes import Router
 from nats_sinks.common import subjects
+from nats_sinks.common.call_thread import CallThread
 from nats_sinks.common.strictjson import decode
 from nats_sinks.common.writable import require_writable_directory
 from nats_sinks.config.base import check_all
 from nats_sinks.config.model import Config, MetricsConfig
 from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.daemon.health import source_id
+from nats_sinks.daemon.observer import Observer
+from nats_sinks.daemon.outlet import retrier_for
 from nats_sinks.daemon.ownership import refuse_other_store
 from nats_sinks.daemon.placement import require_same_stores
 from nats_sinks.daemon.reload import RELOADING
+from nats_sinks.daemon.reporter import describe_error
 from nats_sinks.errors import CustodyError, Denied, StoreUnavailable
+from nats_sinks.followers import kinds
 from nats_sinks.followers.checkpoints import refuse_loop
 from nats_sinks.jetstream import permissions
 from nats_sinks.jetstream.connection import Connection
@@ -37,6 +43,8 @@ from nats_sinks.store.reader import OnDamage
 from nats_sinks.store.state import State
 from nats_sinks.store.store import Store
 
+_FOLLOWER_SECONDS = 15
+
 
 class Check(NamedTuple):
     name: str
@@ -49,6 +57,7 @@ def check_offline(config: Config) -> None:
     make_sinks = open_stores if config.stores else make_sink
     steps = (partial(login_options, config.nats), partial(Router, config), partial(make_sinks, config))
     check_all(config.check_secrets, *steps)
+    kinds.check_offline(config)
 
 
 async def check_live(config: Config) -> list[Check]:
@@ -61,7 +70,23 @@ async def check_live(config: Config) -> list[Check]:
     for name in config.stores:
         more = await _Preflight(config.for_store(name)).check_store()
         checks += (check._replace(name=f"{check.name} {name}") for check in more)
-    return checks
+    return checks + await asyncio.gather(*(_check_follower(name, config) for name in config.followers))
+
+
+async def _check_follower(name: str, config: Config) -> Check:
+    """Each has a thread, so that those which hang delay the answer only once, and not for long."""
+    check = f"follower {name}"
+    thread = CallThread(check, retrier_for(check, config, Observer()))
+    try:
+        async with asyncio.timeout(_FOLLOWER_SECONDS):
+            return Check(check, True, await thread.once(lambda: asyncio.run(kinds.check_live(name, config))))
+    except TimeoutError:
+        return Check(check, False, f"followers.{name}: did not answer in time. Check its server and the link to it.")
+    except Exception as error:
+        return Check(check, False, f"followers.{name}: {describe_error(error).removeprefix(f'followers.{name}.')}")
+    finally:
+        if thread.busy_since is None:
+            await thread.close(lambda: None)
 
 
 class _Preflight:

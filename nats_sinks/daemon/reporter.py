@@ -68,6 +68,8 @@ class Reporter(Observer):
         told, told_at = self._faults.get(what, ("", 0.0))
         if cause != told or now - told_at > _REPEAT_FAULT_SECONDS:
             held = f"the messages of the {what}" if what.startswith("store ") else _HELD.get(what, what)
+            if what.startswith("follower "):
+                held = f"the records of the {what}"
             logger.error("Holding %s and retrying. %s", held, cause)
             self._faults[what] = cause, now
 

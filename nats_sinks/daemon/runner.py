@@ -10,6 +10,7 @@ from nats_sinks.admission.routes import Router
 from nats_sinks.config.model import Config
 from nats_sinks.daemon import ownership, placement, recovery
 from nats_sinks.daemon.admission_pool import AdmissionPool, worker_count
+from nats_sinks.daemon.following import Followers
 from nats_sinks.daemon.observer import Observer, Observers, Pulse
 from nats_sinks.daemon.outlet import JointJournal, Journal, Outlet, retrier_for
 from nats_sinks.daemon.reporter import Reporter
@@ -17,7 +18,6 @@ from nats_sinks.daemon.source import Shared, Source
 from nats_sinks.daemon.tasks import Tasks, all_of
 from nats_sinks.daemon.uploads import Uploads
 from nats_sinks.followers import checkpoints
-from nats_sinks.followers.follower import Follower
 from nats_sinks.store.contract import Sink
 from nats_sinks.store.digest_key import digest_key_for_writing
 from nats_sinks.store.plugins import make_sink, open_stores
@@ -44,10 +44,10 @@ class Runner:
             raise ValueError("a config with `stores` names its own sinks")
         sinks: Sequence[Sink] = open_stores(config) if config.stores else [sink or make_sink(config)]
         named = zip(config.store_names, sinks, strict=True)
-        self._outlets = [Outlet(config.for_store(name), each, observer) for name, each in named]
+        self._followers = Followers(config, observer)
+        self._outlets = [Outlet(config.for_store(name), each, observer, self._followers.wake) for name, each in named]
         self._stores = {outlet: outlet.store for outlet in self._outlets if outlet.store}
         self._journal: Journal | None = None
-        self._followers: list[Follower] = []
         self._uploads = Uploads(self._outlets, observer)
         self._stopping = asyncio.Event()
         self._tasks = Tasks()
@@ -71,6 +71,8 @@ class Runner:
             stack.push_async_callback(self._shut_down)
             await self._tasks.until_one_ends(self._stopping.wait(), self._start_and_pull(drain))
             await self._finish()
+            if drain and not self._stopping.is_set():
+                await self._tasks.until_one_ends(self._stopping.wait(), self._followers.drain())
         if drain and not self._stopping.is_set():
             await Tasks().until_one_ends(self._stopping.wait(), self._uploads.archive())
         self._observer.stopped()
@@ -120,12 +122,8 @@ class Runner:
         if subject := config.ledger.checkpoint_subject:
             for source in self._sources:
                 checkpoints.refuse_loop(subject, source.stream, source.consumer.info.filters)
-            retrier, connection = retrier_for(checkpoints.NAME, config, self._observer), self._sources[0].connection
-            self._followers += (
-                checkpoints.CheckpointPublisher(connection, subject, outlet.config, retrier) for outlet in self._outlets
-            )
-        self._tasks.start(self._uploads.keep_up())
-        self._tasks.start(self._measure_space(), *(follower.follow() for follower in self._followers))
+        self._followers.start(self._tasks, self._sources[0].connection)
+        self._tasks.start(self._measure_space(), self._uploads.keep_up())
 
     # Stopping
 
@@ -144,8 +142,7 @@ class Runner:
             return
         await self._tasks.until_one_ends(self._each_source(Source.finish_accounts), asyncio.sleep(_FINISH_SECONDS))
         await self._tasks.until_one_ends(self._each_source(Source.finish_letters), asyncio.sleep(_LAST_STEP_SECONDS))
-        for follower in self._followers:
-            await self._tasks.until_one_ends(follower.catch_up(), asyncio.sleep(_LAST_STEP_SECONDS))
+        await self._tasks.until_one_ends(self._followers.finish(), asyncio.sleep(_LAST_STEP_SECONDS))
 
     async def _shut_down(self) -> None:
         async with AsyncExitStack() as stack:
@@ -153,8 +150,7 @@ class Runner:
                 stack.push_async_callback(outlet.close)
             if self._journal:
                 stack.push_async_callback(self._journal.close)
-            for follower in self._followers:
-                stack.push_async_callback(follower.close)
+            stack.push_async_callback(self._followers.close)
             stack.push_async_callback(self._uploads.close)
             await self._tasks.cancel()
             await self._each_source(Source.give_back)

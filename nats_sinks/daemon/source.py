@@ -90,6 +90,7 @@ class Source:
             return
         outcomes = (await outlet.thread.until_done(partial(outlet.destination.append, batch))).outcomes
         self._committed(batch, outcomes, time.monotonic() - started)
+        outlet.committed()
         rejected = self._needing_letters(batch, outcomes)
         if rejected and outlet.config.dead_letter.active_subject:
             for position, outcome in rejected.items():

@@ -2,14 +2,13 @@
 
 from nats_sinks.common import subjects
 from nats_sinks.common.retry import Retrier
+from nats_sinks.config.followers import CHECKPOINTS
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
 from nats_sinks.followers.follower import Follower
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.streams import StreamInfo
 from nats_sinks.ledger.commit import Commit
-
-NAME = "checkpoints"
 
 
 def refuse_loop(subject: str, stream: StreamInfo, filters: list[str]) -> None:
@@ -22,8 +21,11 @@ def refuse_loop(subject: str, stream: StreamInfo, filters: list[str]) -> None:
 
 
 class CheckpointPublisher(Follower):
+    poll_seconds = 2.0
+    stops_daemon = True  # Its only such faults are heads that the daemon would refuse at a start.
+
     def __init__(self, connection: Connection, subject: str, config: Config, retrier: Retrier) -> None:
-        super().__init__(NAME, subject, config, retrier)
+        super().__init__(CHECKPOINTS, subject, config, retrier)
         self._connection, self._subject = connection, subject
 
     async def deliver(self, log: str, start: int, head: Commit) -> None:

@@ -10,7 +10,8 @@ So whatever a crash leaves undone lies beyond those heads, where the next run me
 """
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import groupby
@@ -37,6 +38,9 @@ from nats_sinks.store.store import Store
 _WRITE_LINES = 2048
 _WRITE_BYTES = 4 * 2**20
 
+Written = Callable[[str, int], None]
+"""Is told a log and its size in the replica, after each durable write."""
+
 
 @dataclass
 class Copied:
@@ -58,7 +62,15 @@ class _SourceChanged(Exception):
 
 
 def copy(source: Store, target: Store, progress: Progress = no_progress) -> Copied:
-    """Copy all that the source has now. A target that is refused is left as it was."""
+    """Copy all that the source has now."""
+    with copying(source, target, progress) as copier:
+        copier.catch_up(source.deciding_reader)
+        return copier.finish()
+
+
+@contextmanager
+def copying(source: Store, target: Store, progress: Progress = no_progress) -> Iterator["Copier"]:
+    """Check the target, and hold its lock. One that is refused is left as it was."""
     source.require_logs()
     target.ignore_cold_copy()
     source.is_copy = source.is_copy or source.storage.is_replica()
@@ -68,21 +80,60 @@ def copy(source: Store, target: Store, progress: Progress = no_progress) -> Copi
     with replica.locked():
         _check_target(source, target)
         target.storage.close()
-        result = Copied(is_new=not replica.storage.is_replica())
+        yield Copier(source, replica, target.artifacts, progress)
+
+
+def probe(source: Store, target: Store) -> str:
+    """Raise if `copying` or a write would fail, else say what was found. It changes nothing."""
+    target.ignore_cold_copy()
+    _refuse_same_place(source, target)
+    found = target.make_replica().probe()
+    if source.storage.exists() and source.storage.logs():
+        _check_target(source, target)
+    elif target.storage.exists() and target.storage.logs():
+        raise IntegrityError(f"{target.describe()} holds another store. Copy to an empty place.")
+    return found
+
+
+class Copier:
+    """Writes to a locked replica. After an error, leave `copying` and start again."""
+
+    def __init__(self, source: Store, replica: Replica, files: ArtifactFiles | None, progress: Progress) -> None:
+        self.replica, self.progress = replica, progress
+        self.result = Copied(is_new=not replica.storage.is_replica())
         replica.begin()
         _require_whole_ends(replica.storage)
-        size_before = sum(Reader(replica.storage, ()).sizes.values())
-        artifacts = _Artifacts(source, target.artifacts)
-        while not _Pass(source, replica, artifacts, result, progress).run():
+        self._size_before = sum(Reader(replica.storage, ()).sizes.values())
+        self.artifacts = _Artifacts(source, files)
+        self._finished: tuple[int, int] | None = None
+        """The size and the count of erasures at the last `finish`."""
+        self._traces: list[str] = []
+
+    def catch_up(self, read: Callable[[], Reader], written: Written = lambda log, size: None) -> dict[str, int]:
+        """Copy what the source's reader has, and return the sizes. It may go on after `written` has raised."""
+        while not _Pass(reader := read(), self, written).run():
             pass
-        replica.finish()
-        reader = Reader(replica.storage, ())
-        result.size = sum(reader.sizes.values())
-        result.entries = result.size - size_before
-        result.artifacts, result.unfinished = artifacts.copied, artifacts.remove_unnamed(reader)
-        if result.erased or next(reader.notices(receipts.KIND), None):
-            result.unfinished += replica.traces_of_erasure()
-    return result
+        return reader.sizes
+
+    def finish(self) -> Copied:
+        """Bring what is derived up to date. Copying may go on afterwards."""
+        result, storage = self.result, self.replica.storage
+        result.size = sum(Reader(storage, ()).sizes.values())
+        if self._finished == (result.size, result.erased):
+            return result
+        self.replica.finish()
+        reader = Reader(storage, ())
+        result.entries, result.artifacts = result.size - self._size_before, self.artifacts.copied
+        result.unfinished = self.artifacts.remove_unnamed(reader)
+        if self._finished:
+            may_have_traces = result.erased > self._finished[1]
+        else:
+            may_have_traces = bool(result.erased or next(reader.notices(receipts.KIND), None))
+        if may_have_traces:
+            self._traces = self.replica.traces_of_erasure()
+        result.unfinished += self._traces
+        self._finished = result.size, result.erased
+        return result
 
 
 # Whether the target may be written
@@ -149,12 +200,10 @@ def _require_whole_ends(replica: Storage) -> None:
 class _Pass:
     """Copies the source as it is at one moment."""
 
-    def __init__(
-        self, source: Store, replica: Replica, artifacts: "_Artifacts", result: Copied, progress: Progress
-    ) -> None:
-        self._replica, self._artifacts, self._result, self._progress = replica, artifacts, result, progress
-        self._had = Reader(replica.storage, ()).heads
-        self._reader = source.deciding_reader()
+    def __init__(self, reader: Reader, copier: Copier, written: Written) -> None:
+        self._reader, self._replica, self._artifacts = reader, copier.replica, copier.artifacts
+        self._result, self._progress, self._written = copier.result, copier.progress, written
+        self._had = Reader(copier.replica.storage, ()).heads
         self._open_receipts: set[Ref] = set()
         self._is_whole = True
 
@@ -218,6 +267,7 @@ class _Pass:
                     self._artifacts.copy(Ref(log, entry.log_index), entry.artifact, entry.stored_at_ns)
         self._replica.append(log, group)
         self._progress(sum(len(batch.entries) for batch in group))
+        self._written(log, group[-1].sound.commit.size)
 
     def _note_tombstone(self, tombstone: Tombstone) -> None:
         head = self._reader.heads.get(tombstone.receipt.log)

@@ -1,87 +1,136 @@
 """What all followers share: reading the logs from a durable cursor, and delivering at least once."""
 
 import asyncio
-import fcntl
+import time
 from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from functools import partial
-
-import msgspec
+from typing import ClassVar, TypeVar
 
 from nats_sinks.common.call_thread import CallThread
-from nats_sinks.common.durable import make_directory, open_private, replace_file
 from nats_sinks.common.retry import Retrier
-from nats_sinks.common.strictjson import NOT_JSON, encode
 from nats_sinks.config.model import Config
-from nats_sinks.errors import StoreUnavailable
+from nats_sinks.errors import CustodyError, IntegrityError, StoreUnavailable
+from nats_sinks.followers.tail import Tail
 from nats_sinks.ledger.commit import Commit
+from nats_sinks.store.cursors import Cursors
 from nats_sinks.store.plugins import open_store
 
-_POLL_SECONDS = 2.0
+T = TypeVar("T")
+
+# Commits that come within this time are passed on together, since each pass syncs a cursor.
+_PAUSE_SECONDS = 0.02
 
 
-class Cursor(msgspec.Struct, tag_field="schema", tag="nats_sinks.cursor.v1"):
-    """The first `size` entries of a log have been delivered to `target`."""
+class FollowerLoop(ABC):
+    """Follows every log of a store, whichever worker holds it, if any does.
 
-    target: str
-    size: int
-
-
-class Follower(ABC):
-    """Follows every log of the store, whichever worker holds it, if any does.
-
-    It has its own thread, opened store and retrier, so it never delays an ACK. A cursor moves only after `deliver`
-    has returned. An IntegrityError, like any CustodyError that cannot pass, is raised, and stops the daemon.
+    It has its own thread, opened store and retrier, so it never delays an ACK.
     """
 
+    poll_seconds: ClassVar[float] = 1.0
+    """It looks this often unless it is woken, for what other workers and commands have written."""
+    stops_daemon: ClassVar[bool] = False
+    """Whether a CustodyError that cannot pass is raised. Otherwise it is retried like any other fault."""
+
     def __init__(self, name: str, target: str, config: Config, retrier: Retrier) -> None:
-        """`target` says where it delivers, with no secret in it. A follower with a new target starts over."""
-        self._target, self._retrier = target, retrier
-        self._directory = config.ledger.state_directory / "followers" / name
-        self._store = open_store(config)
-        self._store.ignore_cold_copy()
+        """`config` has one store. `target` has no secret in it, and a follower with a new one starts over."""
+        self.name, self.store_name, self.retrier = name, config.store_name, retrier
+        self.fault: Exception | None = None
+        """The last one."""
+        self.progress_at = time.monotonic()
+        self._cursors, self._tail = Cursors(config, name, target), Tail(open_store(config))
         self._thread = CallThread(name, retrier)
-        self._delivering = asyncio.Lock()
+        self._woken, self._delivering = asyncio.Event(), asyncio.Lock()
+
+    @abstractmethod
+    async def _deliver_all(self) -> dict[str, int]:
+        """Pass on what the logs have now, and return their sizes."""
+
+    def wake(self) -> None:
+        self._woken.set()
+
+    async def follow(self) -> None:
+        while True:
+            self._woken.clear()
+            await self.catch_up()
+            await asyncio.sleep(_PAUSE_SECONDS)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(self.poll_seconds):
+                    await self._woken.wait()
+
+    async def catch_up(self) -> dict[str, int]:
+        """Deliver all that the logs have now, however many attempts that takes. Returns their sizes."""
+        async with self._delivering:
+            return await self._deliver_all()
+
+    async def drain(self) -> None:
+        """Do as `catch_up`, and also wait for what another worker is delivering. `follow` must be running."""
+        sizes, before = await self.catch_up(), None
+
+        def count_left() -> int:
+            return sum(max(0, size - self._cursors.size(log)) for log, size in sizes.items())
+
+        while left := await self._in_thread(count_left):
+            if left != before:
+                before, self.progress_at = left, time.monotonic()
+            await asyncio.sleep(0.1)
+
+    async def close(self) -> None:
+        with suppress(CustodyError):
+            await self._thread.close(self._release)
+
+    def _release(self) -> None:
+        """Make the thread's last call."""
+        self._tail.store.stop()
+
+    async def _retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        async def guarded() -> T:
+            try:
+                return await attempt()
+            except Exception as error:
+                self.fault = error
+                if isinstance(error, CustodyError) and not self.stops_daemon:
+                    raise StoreUnavailable(str(error)) from None
+                raise
+
+        return await self.retrier(guarded)
+
+    async def _in_thread(self, call: Callable[[], T]) -> T:
+        """Repeat the call until it works."""
+        return await self._retry(partial(self._thread.once, call))
+
+    def _move_cursor(self, log: str, size: int) -> None:
+        self._cursors.move(log, size)
+        self.progress_at = time.monotonic()
+
+
+class Follower(FollowerLoop):
+    """Delivers a log at a time. Its cursor moves to the head once `deliver` has returned."""
 
     @abstractmethod
     async def deliver(self, log: str, start: int, head: Commit) -> None:
         """Deliver a log from the entry `start` up to `head`, or raise. It may be asked for the same again."""
 
-    async def follow(self) -> None:
-        while True:
-            await self.catch_up()
-            await asyncio.sleep(_POLL_SECONDS)
+    async def _deliver_all(self) -> dict[str, int]:
+        return await self._retry(self._deliver_each_log)
 
-    async def catch_up(self) -> None:
-        """Deliver all that the logs have now, however many attempts that takes."""
-        await self._retrier(self._deliver_all)
+    async def _deliver_each_log(self) -> dict[str, int]:
+        heads, damage = await self._thread.once(self._heads), None
+        for log, head in heads.items():
+            try:
+                await self._deliver_log(log, head)
+            except IntegrityError as error:  # It must not hold the other logs up.
+                damage = damage or error
+        if damage:
+            raise damage
+        return {log: head.size for log, head in heads.items()}
 
-    async def close(self) -> None:
-        await self._thread.close(self._store.stop)
-
-    async def _deliver_all(self) -> None:
-        async with self._delivering:
-            for log, head in (await self._thread.once(self._heads)).items():
-                if (start := await self._thread.once(partial(self._cursor, log))) < head.size:
-                    await self.deliver(log, start, head)
-                    await self._thread.once(partial(self._move_cursor, log, head.size))
+    async def _deliver_log(self, log: str, head: Commit) -> None:
+        if (start := await self._thread.once(partial(self._cursors.size, log))) < head.size:
+            await self.deliver(log, start, head)
+            await self._thread.once(partial(self._move_cursor, log, head.size))
 
     def _heads(self) -> dict[str, Commit]:
-        if not self._store.storage.logs():  # The writer holds its messages for the same reason, and so do we.
-            raise StoreUnavailable(f"The store {self._store.describe()} is gone. Mount it or move it back.")
-        with self._store.heads_reader() as reader:
-            return reader.signed_heads()
-
-    def _cursor(self, log: str) -> int:
-        try:
-            cursor = msgspec.json.decode((self._directory / f"{log}.json").read_bytes(), type=Cursor)
-        except (FileNotFoundError, *NOT_JSON):  # Delivering again is always safe.
-            return 0
-        return cursor.size if cursor.target == self._target else 0
-
-    def _move_cursor(self, log: str, size: int) -> None:
-        make_directory(self._directory)
-        # Workers may share a state directory.
-        with open(self._directory / "lock", "ab", opener=open_private) as lock:
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            if size > self._cursor(log):
-                replace_file(self._directory / f"{log}.json", [encode(Cursor(self._target, size)) + b"\n"])
+        return self._tail.reader().signed_heads()

@@ -268,9 +268,14 @@ class Connection:
 
     async def publish(self, subject: str, body: bytes) -> None:
         """Publish a message, and raise NatsUnavailable unless the server took it. No stream need have kept it."""
-        command = b"PUB %b %d\r\n%b\r\n" % (subject.encode(), len(body), body)
-        if ("publish to", subject.lower()) in await self._violations_of(command, f"a message on {subject}"):
-            raise self._denial(subject)
+        await self.publish_all(b"PUB %b %d\r\n%b\r\n" % (subject.encode(), len(body), body), [subject])
+
+    async def publish_all(self, commands: bytes, subjects: list[str]) -> None:
+        """Do as `publish`, for whole commands that publish to those subjects."""
+        violations = await self._violations_of(commands, "a message")
+        for subject in subjects if violations else ():
+            if ("publish to", subject.lower()) in violations:
+                raise self._denial(subject)
 
     async def may_publish(self, subject: str) -> bool:
         """Ask whether we may publish to a subject. No subscriber or stream gets a message.

@@ -1,7 +1,6 @@
 """Turns the config's secrets and certificates into nats-py's connection options."""
 
 import re
-import ssl
 from base64 import b32decode, b64encode
 from binascii import crc_hqx
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from nats_sinks.config.base import read_text
+from nats_sinks.config.tls import tls_context
 from nats_sinks.config.transport import NatsConfig
 from nats_sinks.errors import ConfigError
 
@@ -31,7 +31,7 @@ def login_options(config: NatsConfig) -> dict[str, Any]:
     if config.nkey_seed_file:
         options["nkeys_seed_str"] = _read_seed(config.nkey_seed_file, "nats.nkey_seed_file")
     if config.tls_ca_file or config.tls_cert_file:
-        options["tls"] = _tls_context(config)
+        options["tls"] = tls_context("nats", config.tls_ca_file, config.tls_cert_file, config.tls_key_file)
     return options
 
 
@@ -64,15 +64,3 @@ def _read_seed(path: Path, key: str) -> str:
     if crc_hqx(raw[:-2], 0) != int.from_bytes(raw[-2:], "little"):
         raise ConfigError(f"{key}: the seed in {path} fails its checksum. Copy it again.")
     return found[0]
-
-
-def _tls_context(config: NatsConfig) -> ssl.SSLContext:
-    key = "tls_ca_file"
-    try:
-        context = ssl.create_default_context(cafile=config.tls_ca_file)
-        if config.tls_cert_file:
-            key = "tls_cert_file or tls_key_file"
-            context.load_cert_chain(config.tls_cert_file, config.tls_key_file, password="")
-    except OSError as error:
-        raise ConfigError(f"nats.{key}: cannot be loaded: {error}. Give a readable PEM file.") from None
-    return context

@@ -1,7 +1,7 @@
 """Publishes exact bytes to JetStream, many at a time, and waits for the receipts."""
 
 import asyncio
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
@@ -40,6 +40,12 @@ def _command(message: Message, reply: bytes) -> bytes:
         headers,
         body,
     )
+
+
+async def publish_unconfirmed(connection: Connection, messages: Sequence[Message]) -> None:
+    """Return once the server has taken the messages. No stream need have kept them."""
+    commands = b"".join(_command(each, b"") for each in messages)
+    await connection.publish_all(commands, [each.subject.decode() for each in messages])
 
 
 async def publish(connection: Connection, messages: Iterable[Message]) -> list[int]:

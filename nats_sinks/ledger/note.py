@@ -85,8 +85,11 @@ class Signer:
     def secret_text(self) -> str:
         return f"{_PRIVATE}{self.verifier.label}+{base64_text(_ED25519 + self._key.private_bytes_raw())}"
 
+    def signature(self, data: bytes) -> bytes:
+        return self._key.sign(data)
+
     def sign(self, text: str) -> str:
-        signature = self.verifier.id + self._key.sign(text.encode())
+        signature = self.verifier.id + self.signature(text.encode())
         return f"{text}\n\u2014 {self.verifier.name} {base64_text(signature)}\n"
 
 

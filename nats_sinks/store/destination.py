@@ -87,14 +87,17 @@ class SinkDestination(Destination):
         ]
         batch.derived = [None] * len(batch)  # The sink may change its records, so a repeat parses them anew.
         outcomes = rejections_of(batch)
-        for position, outcome in self._checked(self._sink.write_batch(records), len(batch)).items():
+        for position, outcome in self.write(records).items():
             # Only an earlier delivery's verdict can overrule a rejection.
             duplicate = outcome.status == Verdict.DUPLICATE and position not in outcomes
             if outcome.redelivered or outcome.status == Verdict.QUARANTINED or duplicate:
                 outcomes[position] = outcome
         return Appended(outcomes, [None] * len(batch), None)
 
-    def _checked(self, answer: object, count: int) -> dict[int, Outcome]:
+    def write(self, records: Sequence[Record]) -> dict[int, Outcome]:
+        """Write records, and return the sink's own outcomes."""
+        count = len(records)
+        answer: object = self._sink.write_batch(records)
         if answer is None:
             return {}
         if not isinstance(answer, Mapping):

@@ -34,6 +34,10 @@ class Replica(ABC):
     """The replica's own, which sees what was just written."""
 
     @abstractmethod
+    def probe(self) -> str:
+        """Raise if the place cannot be written, else say what was found. It changes nothing."""
+
+    @abstractmethod
     def locked(self) -> AbstractContextManager[None]:
         """Keep every other writer out, or raise StoreInUse. It makes the directory or the tables if need be."""
 

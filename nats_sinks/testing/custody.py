@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from nats_sinks.api import read_records
 from nats_sinks.audit.verify import Verification, verify
+from nats_sinks.config.followers import ReceiptsConfig
 from nats_sinks.config.load import config_from
 from nats_sinks.config.model import Config
 from nats_sinks.daemon.runner import Runner
@@ -20,6 +21,7 @@ from nats_sinks.jetstream.publisher import publish
 from nats_sinks.records.record import Record, Status
 from nats_sinks.store.contract import Sink
 from nats_sinks.store.plugins import open_store
+from nats_sinks.store.state import State
 from nats_sinks.testing.server import NatsServer
 
 STREAM = "MISSION"
@@ -34,6 +36,11 @@ class Custody:
         self.config, self.url, self._sink = config, config.nats.servers[0], sink
         self._loop = asyncio.new_event_loop()
         self._connection = Connection(config.nats)
+
+    @property
+    def public_key(self) -> str:
+        """The key that signs the store and its receipts."""
+        return State(self.config.ledger).public_key_file.read_text()
 
     def _call(self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
@@ -61,6 +68,9 @@ class Custody:
             streams.setdefault(source.nats.stream, []).extend(source.filters or [whole])
         if subject := config.dead_letter.active_subject:
             streams["REJECTS"] = [subject]
+        for name, follower in config.followers.items():
+            if isinstance(follower, ReceiptsConfig):
+                streams[f"RECEIPTS_{name}"] = [f"{follower.subject}.>"]
         for name, subjects in streams.items():
             await self._connection.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": subjects})
         if config.artifacts:
@@ -152,6 +162,10 @@ def running_custody(
             "sources": [keys | {"mode": "create_if_missing"} for keys in sections.get("sources", ())],
             "ledger": {"state_directory": str(directory / "state")},
             "consumer_management": {**sections.get("consumer_management", {}), "mode": "create_if_missing"},
+            # Any other follower would take a test's messages to a real destination.
+            "followers": {
+                name: each for name, each in sections.get("followers", {}).items() if each.get("type") == "receipts"
+            },
         }
         if artifacts := sections.get("artifacts"):
             private["artifacts"] = {**artifacts, "directory": str(directory / "artifacts")}

@@ -8,6 +8,7 @@ from itertools import groupby
 
 from nats_sinks.common.durable import make_directory, replace_file, sync_directory, sync_found
 from nats_sinks.common.strictjson import encode
+from nats_sinks.common.writable import require_writable_directory
 from nats_sinks.errors import IntegrityError, StoreInUse
 from nats_sinks.ledger.commit import decode_commit
 from nats_sinks.store.checks import check_batch, tree_before
@@ -39,6 +40,11 @@ class FileReplica(Replica):
         self._cuts: dict[str, list[int]] = {}
         self._lock: WriterLock | None = None
         self._appending: tuple[str, Appender] | None = None
+
+    def probe(self) -> str:
+        require_writable_directory(self._directory, "directory")
+        refuse_root_in_others_store(self._directory)
+        return f"{self._directory} can be written"
 
     @contextmanager
     def _daemon_lock(self) -> Iterator[None]:

@@ -15,6 +15,27 @@ from nats_sinks_sql.storage import SqlStorage
 from nats_sinks_sql.writer import Writer
 
 
+def require_create(storage: SqlStorage) -> None:
+    try:
+        storage.session.rehearse_create(ddl.create_statements(storage.dialect))
+    except StoreUnavailable as error:
+        advice = "Or have a DBA apply `nats-sink ddl CONFIG`"
+        raise StoreUnavailable(f"Cannot CREATE the tables. {error} {advice}.") from None
+
+
+def require_insert(storage: SqlStorage) -> None:
+    """Insert no rows into each table, which needs all that inserting some does."""
+    if storage.is_partitioned:
+        storage.partitions.rehearse_make(storage.session)
+    for table in storage.dialect.schema.tables(partitioned=storage.is_partitioned):
+        names = ", ".join(column.name for column in table.columns)
+        nothing = f"SELECT {names} FROM {table.name} WHERE 1 = 0"
+        try:
+            storage.session.rehearse(f"INSERT INTO {table.name} ({names}) {nothing}")
+        except StoreUnavailable as error:
+            raise StoreUnavailable(f"Cannot SELECT from and INSERT into {table.name}. {error}") from None
+
+
 class SqlLog(Log):
     is_shared = True
 
@@ -32,32 +53,13 @@ class SqlLog(Log):
     def probe(self) -> str:
         storage = self.storage
         if self._may_create() and not any(storage.session.shape(table) for table in self._dialect.schema):
-            self._require_create()
+            require_create(storage)
             return f"{storage.describe()} will be made on the first run"
         self._check_tables()
-        self._require_insert()
+        require_insert(storage)
         Continuity(storage, self.state).breaks()
         heads = filter(None, map(storage.head, storage.logs()))
         return f"{storage.describe()} has {sum(head.size for head in heads)} entries"
-
-    def _require_create(self) -> None:
-        try:
-            self.storage.session.rehearse_create(ddl.create_statements(self._dialect))
-        except StoreUnavailable as error:
-            advice = "Or have a DBA apply `nats-sink ddl CONFIG`"
-            raise StoreUnavailable(f"Cannot CREATE the tables. {error} {advice}.") from None
-
-    def _require_insert(self) -> None:
-        """Insert no rows into each table, which needs all that inserting some does."""
-        if self.storage.is_partitioned:
-            self.storage.partitions.rehearse_make(self.storage.session)
-        for table in self._dialect.schema.tables(partitioned=self.storage.is_partitioned):
-            names = ", ".join(column.name for column in table.columns)
-            nothing = f"SELECT {names} FROM {table.name} WHERE 1 = 0"
-            try:
-                self.storage.session.rehearse(f"INSERT INTO {table.name} ({names}) {nothing}")
-            except StoreUnavailable as error:
-                raise StoreUnavailable(f"Cannot SELECT from and INSERT into {table.name}. {error}") from None
 
     def _may_create(self) -> bool:
         """Say whether to make the tables. Never in place of used ones: they may have been renamed by mistake."""

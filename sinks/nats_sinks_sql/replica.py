@@ -13,6 +13,7 @@ from nats_sinks.store.replica import BatchRefused, CopiedBatch, Replica
 from nats_sinks_sql import ddl, rows
 from nats_sinks_sql.dialect import Conflict, Dialect, RowRefused
 from nats_sinks_sql.erased import erased_rows
+from nats_sinks_sql.log import require_create, require_insert
 from nats_sinks_sql.schema import DAY_NS, FENCE, MAINTENANCE, MOVED, RANGES, REPLICA, SUBTREE_HEIGHT, Row
 from nats_sinks_sql.storage import SqlStorage, is_log_id
 
@@ -45,6 +46,16 @@ class SqlReplica(Replica):
     def _next_turn(self) -> int:
         """Return the number of the mark that is on, or that would be put on now."""
         return sum(name.startswith(MOVED) for name in self.storage.names()) + 1
+
+    def probe(self) -> str:
+        with closing(self.storage) as storage:
+            if self._dialect.options.auto_create and not storage.exists():
+                require_create(storage)
+                return f"{storage.describe()} will be made on the first run"
+            ddl.check_tables(self._dialect, storage.session)
+            ddl.refuse_unknown_format(storage.names(), storage.describe())
+            require_insert(storage)
+            return f"{storage.describe()} can be written"
 
     @contextmanager
     def locked(self) -> Iterator[None]:

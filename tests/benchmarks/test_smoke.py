@@ -14,6 +14,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="the harness rea
     ("command", "shown"),
     [
         ("shapes --only half-rejected-dlq", ["| half-rejected-dlq", "Rate / default"]),
+        ("followers --only http-down", ["| http-down", "Rate / none"]),
         ("store --records 100 --factor 2 --only verify", ["200 records", "Rate / ingest", "Time / smaller store"]),
         ("store --records 100 --factor 1 --only export-jsonl --only export-common-value", ["Rate / export"]),
     ],

@@ -9,7 +9,7 @@ from tests.support.site import METADATA
 
 
 def test_the_gateway_and_the_sink_pass_their_own_tests(tmp_path):
-    assert "10 passed" in run_pytest(EXAMPLES, scratch=tmp_path)
+    assert "11 passed" in run_pytest(EXAMPLES, scratch=tmp_path)
 
 
 def test_each_stores_config_stores_and_verifies(any_site, tmp_path, monkeypatch):

@@ -271,4 +271,11 @@ def _copies_outside(store: Store, eraser: Eraser) -> list[dict[str, Any]]:
     if eraser.objects and store.config.artifacts:
         where = f"the object store {store.config.artifacts.bucket}"
         copies.append({"what": "artifact", "count": eraser.objects, "where": where})
+    for name, follower in store.config.followers_of(store.config.store_name).items() if eraser.erased else ():
+        if name in store.config.replica_names:
+            where = f"the replica {name}, until the daemon has passed the erasure on"
+            copies.append({"what": "record", "count": eraser.erased, "where": where})
+        else:
+            what = "receipt" if follower.type == "receipts" else "record"
+            copies.append({"what": what, "count": eraser.erased, "where": f"whatever the follower {name} delivers to"})
     return copies

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any, NamedTuple
 
+from nats_sinks.audit.followers import followed_size
 from nats_sinks.audit.keys import Locked, ReaderKeys
 from nats_sinks.audit.matching import Matcher
 from nats_sinks.audit.retention.book import Book
@@ -28,7 +29,7 @@ class Fate(StrEnum):
     ERASE = "expired"
     HELD = "held"
     WAITING = "waiting"
-    """Its dead letter may not be out yet."""
+    """Its dead letter may not be out yet, or a follower has yet to pass it on."""
     KEPT = "kept"
     """By a rule; for retention, also for want of one."""
     UNREADABLE = "unreadable"
@@ -76,6 +77,7 @@ class Judge:
         self._sources = {(each.nats.stream, each.nats.consumer) for each in config.by_source()}
         self._search = Search(reader, self._keys, progress)
         self._holds = Scopes((hold.scope for hold in book.active_holds()), self._keys)
+        self._followed: dict[str, int] = {}
         if request and request.selection:
             self._exactly = Matcher(request.selection, self._keys)
             self._nearly = Scopes([request.selection], self._keys)
@@ -117,9 +119,14 @@ class Judge:
         source = self.source_of(record)
         if self._holds.covers(record, source and source.record):
             return Fate.HELD
-        if self._awaits_letter(log, record) or (source and self._awaits_letter(source.log, source.record)):
+        if self._is_awaited(log, record) or (source and self._is_awaited(source.log, source.record)):
             return Fate.WAITING
         return Fate.ERASE
+
+    def _is_awaited(self, log: str, record: Record) -> bool:
+        if log not in self._followed:
+            self._followed[log] = followed_size(self._config, self._reader.storage, log)
+        return record.log_index >= self._followed[log] or self._awaits_letter(log, record)
 
     def _awaits_letter(self, log: str, record: Record) -> bool:
         is_ours = self._config.dead_letter.enabled and (record.stream, record.consumer) in self._sources
