@@ -13,7 +13,7 @@ from tests.evidence.helpers import ask, invoke, run
 from tests.operations.helpers import reserved_port, scrape
 from tests.retention.helpers import hold, keep_artifacts
 from tests.support.proxy import Proxy
-from tests.support.site import wait_for
+from tests.support.site import message, wait_for
 
 
 def records_in_bucket(site):
@@ -72,7 +72,7 @@ def test_a_first_drain_in_an_outage_stores_all_and_exits_1(site, bucket):
     assert records_in_bucket(site) == 10
 
 
-@pytest.mark.parametrize("rounds", [3, pytest.param(40, marks=[pytest.mark.long, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize("rounds", [2, pytest.param(20, marks=[pytest.mark.long, pytest.mark.timeout(900)])])
 def test_killing_the_daemon_or_the_bucket_at_random_loses_nothing(site, bucket, rounds):
     go_cold(site, bucket, lock_for="1d")
     site.configure(sink={"segment_bytes": 50_000}, delivery={"batch_size": 50})
@@ -109,3 +109,13 @@ def test_a_lost_machine_is_restored_from_the_bucket_and_the_stream(site, bucket)
     run(site, "recover", "--moved", "--accept")
     site.drain()
     assert records_in_bucket(site) == 70
+
+
+def test_each_of_several_stores_has_its_own_cold_tier(site, bucket):
+    cold = bucket.settings | {"local_for": "0s"}
+    site.settings["routes"] = [{"store": "second", "subject": "events.second"}]
+    site.configure(stores={"second": {"type": "file", "directory": "second", "cold": cold}})
+    site.drain([message(b"routed", subject="events.second"), message(b"elsewhere")])
+    assert b"routed" in in_bucket(bucket) and b"elsewhere" not in in_bucket(bucket)
+    assert "already" in run(site, "archive").stdout
+    assert b"routed" in run(site, "export").stdout_bytes

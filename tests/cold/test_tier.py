@@ -3,6 +3,7 @@
 import json
 import random
 import shutil
+from pathlib import Path
 
 import pytest
 from botocore.exceptions import ClientError
@@ -15,7 +16,9 @@ from nats_sinks.store.storage import RawBatch
 from nats_sinks_file.cold.outline import Outline, Outliner, deliveries_of
 from tests.cold.helpers import GROUNDS, fill, go_cold, local_copies, other_config, track, tracks
 from tests.evidence.helpers import ask, invoke, run, save
+from tests.released.make import use_sample_key
 from tests.retention.helpers import hold
+from tests.support.minio import Objects
 from tests.support.proxy import Proxy
 from tests.support.site import message
 
@@ -215,6 +218,21 @@ def test_a_closed_log_is_uploaded_whole_and_another_store_is_kept_out(offline, b
     offline.write(tracks(5))
     assert "another store" in run(offline, "archive", code=1).stderr
     assert bucket.versions() == versions
+
+
+def test_a_released_stub_and_its_object_open(offline, minio):
+    sample, bucket = Path(__file__).parents[1] / "released/cold-v1", Objects(minio, "sample")
+    minio.start()
+    bucket.call("create_bucket")
+    for name, labels in json.loads((sample / "metadata.json").read_text()).items():
+        bucket.call("put_object", Key=f"years/of/{name}", Body=(sample / "bucket" / name).read_bytes(), Metadata=labels)
+    shutil.copytree(sample / "store", offline.store)
+    use_sample_key(offline)
+    go_cold(offline, bucket)
+    assert ask(offline, "verify")["records"] == 3
+    invoke("verify", other_config(offline, "nothing"))
+    offline.write(tracks(4))  # Three come again.
+    offline.assert_holds_each_once(4)
 
 
 @pytest.mark.parametrize(
