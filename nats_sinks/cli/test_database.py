@@ -5,7 +5,7 @@ from pathlib import Path
 
 import click
 
-from nats_sinks.cli.options import with_config, with_format
+from nats_sinks.cli.options import TEXT, chosen, with_config, with_format
 from nats_sinks.cli.output import print_json, say
 from nats_sinks.config.load import load_config
 from nats_sinks.config.model import Config
@@ -18,6 +18,7 @@ _COLORS = {Result.PASS: "green", Result.FAIL: "red", Result.NOT_CHECKED: "yellow
 
 @click.command()
 @with_config
+@click.option("--store", "store_name", type=TEXT, metavar="NAME", help="Which, if the config has several.")
 @click.option("--writer", type=_CONFIG, metavar="CONFIG", help="A config with the daemon's login, to try its grants.")
 @click.option("--auditor", type=_CONFIG, metavar="CONFIG", help="Likewise, with an auditor's.")
 @click.option("--retention", type=_CONFIG, metavar="CONFIG", help="Likewise, with that of retention.")
@@ -29,7 +30,7 @@ _COLORS = {Result.PASS: "green", Result.FAIL: "red", Result.NOT_CHECKED: "yellow
     help="How many to write for the rate.",
 )
 @with_format
-def command(config: Config, messages: int, as_json: bool, **logins: Path | None) -> None:
+def command(config: Config, store_name: str | None, messages: int, as_json: bool, **logins: Path | None) -> None:
     """Try a database with all that the store does, in scratch tables.
 
     CONFIG's login must be able to create tables. It tries each statement, the grants, the query plans,
@@ -39,7 +40,11 @@ def command(config: Config, messages: int, as_json: bool, **logins: Path | None)
     Example:
       nats-sink test-database owner.toml --writer nats-sink.toml
     """
-    trial = make_sink(config).trial({role: load_config(path) for role, path in logins.items() if path}, messages)
+    if config.stores and store_name is None:
+        raise click.UsageError(f"The config has several stores. Give --store one of: {', '.join(config.store_names)}.")
+    roles = {role: load_config(path) for role, path in logins.items() if path}
+    roles = {role: chosen(each, store_name) if each.stores else each for role, each in roles.items()}
+    trial = make_sink(chosen(config, store_name)).trial(roles, messages)
     if not as_json:
         say(f"Trying {trial.describe()}.")
     checks = []

@@ -118,7 +118,7 @@ class Dialect(ABC):
         self.schema = Schema.named(options.table)
         self.partitions = self.make_partitions(self.schema)
         self.statements_run: dict[str, Sequence[object]] | None = None
-        """If it is set, each statement that a session runs is entered here, with its first binds."""
+        """If it is set, each statement that succeeds is entered here, with its first binds."""
 
     def note_run(self, sql: str, binds: Sequence[object]) -> None:
         if self.statements_run is not None:

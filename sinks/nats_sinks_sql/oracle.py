@@ -219,16 +219,16 @@ class OracleSession(Session):
             raise StoreUnavailable(f"{database} failed: {cause}. Check the database, and this user's grants.") from None
 
     def select(self, sql: str, *binds: object) -> list[Any]:
-        self._dialect.note_run(sql, binds)
-        sql = self._dialect.with_binds(sql)
+        text = self._dialect.with_binds(sql)
         with self._call() as cursor:
             cursor.arraysize = 500
-            cursor.execute(sql, binds)
+            cursor.execute(text, binds)
             rows = list(cursor.fetchall())
             has_lobs = any(column[1] in _LOB_TYPES for column in cursor.description or ())
+        self._dialect.note_run(sql, binds)
         if has_lobs and not rows:  # Take it out of the statement cache, since the emulator could not run it again.
             with self._call() as cursor:
-                cursor.prepare(sql, cache_statement=False)
+                cursor.prepare(text, cache_statement=False)
         return rows
 
     def insert(self, *loads: tuple[Table, Sequence[Row]]) -> None:
@@ -250,12 +250,12 @@ class OracleSession(Session):
     def _run_and_commit(self, steps: Sequence[tuple[str, Sequence[Column], Sequence[Row]]]) -> None:
         with self._call() as cursor:
             for number, (sql, columns, rows) in enumerate(steps, 1):
-                self._dialect.note_run(sql, rows[0])
                 # The commit rides on the last statement, which saves a round trip.
                 self._db.autocommit = self._commit_waits and number == len(steps)
                 try:
                     cursor.setinputsizes(*map(_bind_type, columns))
                     cursor.executemany(self._dialect.with_binds(sql), _for_binding(columns, rows))
+                    self._dialect.note_run(sql, rows[0])
                 finally:
                     with suppress(oracledb.Error):
                         self._db.autocommit = False

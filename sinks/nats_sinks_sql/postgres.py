@@ -67,6 +67,13 @@ FROM pg_attribute a
 WHERE a.attrelid = to_regclass(?) AND upper(a.attname) = ANY(?) AND (a.attstattarget IS DISTINCT FROM 0
   OR a.attname IN (SELECT attname FROM pg_stats WHERE schemaname = ? AND tablename = ?))
 ORDER BY a.attnum"""
+# A view's options and query, and a select list of NULLs with the same columns.
+_VIEW = """
+SELECT coalesce(' WITH (' || array_to_string(c.reloptions, ', ') || ')', ''), pg_get_viewdef(c.oid), (
+  SELECT string_agg(format('CAST(NULL AS %%s)%%s AS %%I', format_type(atttypid, atttypmod),
+    ' COLLATE ' || CAST(CAST(nullif(attcollation, 0) AS regcollation) AS text), attname), ', ' ORDER BY attnum)
+  FROM pg_attribute WHERE attrelid = c.oid AND attnum > 0)
+FROM pg_class c WHERE c.oid = to_regclass(?) AND c.relkind = 'v'"""
 _EXTENDED_STATISTICS = """
 SELECT format('%%s.%%I', CAST(stxnamespace AS regnamespace), stxname) FROM pg_statistic_ext
 WHERE stxrelid = to_regclass(?) AND (stxexprs IS NOT NULL OR EXISTS (
@@ -273,9 +280,10 @@ class PostgresSession(Session):
         return StoreUnavailable(f"{database} failed: {cause}. {advice}.")
 
     def select(self, sql: str, *binds: object) -> list[Any]:
-        self._dialect.note_run(sql, binds)
         with self._call():
-            return self._db.execute(sql.replace("?", "%s"), binds, binary=True).fetchall()
+            rows = self._db.execute(sql.replace("?", "%s"), binds, binary=True).fetchall()
+        self._dialect.note_run(sql, binds)
+        return rows
 
     def insert(self, *loads: tuple[Table, Sequence[Row]]) -> None:
         with self._call():
@@ -296,8 +304,8 @@ class PostgresSession(Session):
     def modify(self, *steps: tuple[str, Sequence[Column], Sequence[Row]]) -> None:
         with self._call(), self._db.transaction(), self._db.cursor() as cursor:
             for sql, _, rows in (step for step in steps if step[2]):
-                self._dialect.note_run(sql, rows[0])
                 cursor.executemany(sql.replace("?", "%s"), map(_as_text, rows))
+                self._dialect.note_run(sql, rows[0])
 
     def create(self, statements: Sequence[str]) -> None:
         with self._call(), self._db.transaction():
@@ -389,7 +397,7 @@ class PostgresSession(Session):
             else:
                 # Giving a column the type that it has drops its statistics, and rewrites no row.
                 changes = ", ".join(f"ALTER {name} TYPE {kind}" for name, kind in types.items())
-                statements.append(f"ALTER TABLE {table.name} {changes}")
+                statements += self._past_the_view(table, f"ALTER TABLE {table.name} {changes}")
                 rebuilds_indexes = True
         if facts.has_expression_index:
             statements.append(f"ANALYZE {table.name}")
@@ -404,6 +412,15 @@ class PostgresSession(Session):
             f"PostgreSQL's statistics of {table.name} may still hold erased values. "
             f"Have its owner, {facts.owner}, run this{cost}: {'; '.join(statements)};"
         )
+
+    def _past_the_view(self, table: Table, statement: str) -> list[str]:
+        """No column that a view uses can be given a type. Emptying the view for a moment keeps its grants."""
+        view = f"{table.name}_VIEW"
+        for options, query, nulls in self.select(_VIEW, view):
+            replace = f"CREATE OR REPLACE VIEW {view}{options} AS"
+            one_line = re.sub(r"\n *", " ", query).strip(" ;")
+            return [f"{replace} SELECT {nulls} WHERE false", statement, f"{replace} {one_line}"]
+        return [statement]
 
     def close(self) -> None:
         self._db.close()

@@ -96,6 +96,7 @@ def test_the_owner_of_sampled_tables_clears_them_for_good(site):
     assert samples(site) == []
     texts = "information_schema.columns WHERE table_name = lower('{T}') AND data_type = 'text'"
     assert site.sql(f"SELECT DISTINCT collation_name FROM {texts}") == [("C",)]
+    assert site.sql("SELECT COUNT(*) FROM {T}_VIEW WHERE STATUS = 'stored'", user="auditor") == [(5,)]
     site.cli("verify")
 
 

@@ -73,9 +73,10 @@ def test_nothing_passes_without_tables_and_other_stores_are_refused(postgres_sit
     assert "2 passed, 1 failed, 13 not checked." in said
     site.configure(sink={"password": "wrong"})
     assert "0 passed, 1 failed" in run(site, "test-database", code=1).output
-    site.settings["sink"] = {}
-    site.configure(sink={"type": "file", "directory": "store"})
-    assert "for databases" in run(site, "test-database", code=2).output
+    site.settings["routes"] = [{"store": "more", "tenant": ["t"]}]
+    site.configure(stores={"more": {"type": "file", "directory": "more"}})
+    assert "Give --store" in run(site, "test-database", code=2).output
+    assert "for databases" in run(site, "test-database", "--store", "more", code=2).output
 
 
 def test_a_trial_that_is_terminated_drops_its_tables(postgres_site):

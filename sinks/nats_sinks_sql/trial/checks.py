@@ -234,7 +234,7 @@ class SqlTrial(Trial):
         with self._inspector() as inspector, _as_means_of_checking():
             if faults := inspector.storage_faults():
                 raise CustodyError("; ".join(faults))
-        return "Commits wait for the disk, and all that they write is logged"
+        return inspector.sound_storage
 
     def _write_awkward_values(self) -> str:
         records = self._samples.awkward(self._records + 1, self._now_ns)
@@ -345,7 +345,7 @@ class SqlTrial(Trial):
         if lacking := [f"--{role}" for role in _ROLES if role not in self._other_roles()]:
             tried = f"Those of {' and '.join(self._other_roles())} held. " if refused else ""
             raise _NotChecked(f"{tried}Give {', '.join(lacking)}: a config each, with a login other than the owner's")
-        return f"Each role does its part here with the grants of `ddl`, and {refused} changes beyond them were refused"
+        return f"{refused} changes beyond the grants of `ddl` were refused. The other checks use only those grants."
 
     def _erase(self) -> str:
         with self._store("retention") as store:

@@ -15,6 +15,8 @@ class Inspector(ABC):
     """The query for the session's user and its schema."""
     view_query: ClassVar[str]
     """For a message id, its status, its JetStream time as text in UTC, and the metadata's `unit`."""
+    sound_storage: ClassVar[str]
+    """What is known if there are no `storage_faults`."""
     denied: ClassVar[str]
     """A pattern for the error of a missing grant."""
 
@@ -53,14 +55,15 @@ class PostgresInspector(Inspector):
         "SELECT STATUS, to_char(JETSTREAM_AT AT TIME ZONE 'UTC', 'YYYY-MM-DD HH24:MI:SS'), "
         "MISSION_METADATA ->> 'unit' FROM {view} WHERE MESSAGE_ID = ?"
     )
+    sound_storage = "fsync is on"
     denied = "permission denied"
 
     def version(self) -> str:
         return str(self.session.select("SELECT 'PostgreSQL ' || current_setting('server_version')")[0][0])
 
     def storage_faults(self) -> list[str]:
-        off = "SELECT name FROM pg_settings WHERE name = 'fsync' AND setting = 'off'"
-        return [f"{name} is off, so a power cut can lose acknowledged messages" for (name,) in self.session.select(off)]
+        [(fsync,)] = self.session.select("SELECT current_setting('fsync')")
+        return [] if fsync == "on" else ["fsync is off, so a power cut can lose acknowledged messages"]
 
     def prepare_plans(self) -> None:
         self.session.create([f"ANALYZE {table.name}" for table in self.tables])
@@ -105,6 +108,7 @@ class OracleInspector(Inspector):
         "SELECT STATUS, TO_CHAR(JETSTREAM_AT, 'YYYY-MM-DD HH24:MI:SS'), "
         "JSON_VALUE(MISSION_METADATA, '$.unit') FROM {view} WHERE MESSAGE_ID = ?"
     )
+    sound_storage = "The LOBs are SecureFiles, cached and logged"
     denied = "ORA-01031|ORA-41900"
 
     def version(self) -> str:
