@@ -1,8 +1,10 @@
 """Segments in a bucket give the same answers, and whatever happens to them there is noticed."""
 
+import http.server
 import json
 import random
 import shutil
+import threading
 from pathlib import Path
 
 import pytest
@@ -218,6 +220,22 @@ def test_a_closed_log_is_uploaded_whole_and_another_store_is_kept_out(offline, b
     offline.write(tracks(5))
     assert "another store" in run(offline, "archive", code=1).stderr
     assert bucket.versions() == versions
+
+
+def test_a_web_server_is_not_taken_for_an_empty_bucket(offline):
+    class Page(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b"<html>A console</html>")
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Page) as server:
+        threading.Thread(target=server.handle_request, daemon=True).start()
+        offline.configure(
+            sink={"cold": {"url": "s3://bucket", "endpoint_url": f"http://127.0.0.1:{server.server_port}"}}
+        )
+        offline.write(tracks(1))
+        assert "not from S3" in run(offline, "archive", code=1).stderr
 
 
 def test_a_released_stub_and_its_object_open(offline, minio):

@@ -107,7 +107,10 @@ class Bucket:
     def _pages(self, start: str, delimiter: str) -> Iterator[dict[str, Any]]:
         with self._faults(start):
             pages = self._client.get_paginator("list_object_versions")
-            yield from pages.paginate(Bucket=self._bucket, Prefix=self._prefix + start, Delimiter=delimiter)
+            for page in pages.paginate(Bucket=self._bucket, Prefix=self._prefix + start, Delimiter=delimiter):
+                if "Name" not in page:  # A web page would pass for an empty bucket.
+                    raise StoreUnavailable(f"The answer for {self.url} is not from S3. Check sink.cold.endpoint_url.")
+                yield page
 
     def stems(self) -> list[str]:
         """Return how names begin, up to their first dot."""
