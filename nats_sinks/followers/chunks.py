@@ -111,7 +111,7 @@ class RecordFollower(Follower):
                 if refused is None:
                     pending[:0] = chunk.halves()
                 else:
-                    await self._in_thread(partial(self._pass, chunk, refused))
+                    await self._in_thread(partial(self._pass, chunk, refused, head))
                     start = chunk.stop
 
     async def _attempt(self, chunk: Chunk) -> dict[int, str] | None:
@@ -154,7 +154,7 @@ class RecordFollower(Follower):
             stop = _index_of(lines[-1]) + 1
         return list(chunks_of(log, start, stop, lines))
 
-    def _pass(self, chunk: Chunk, refused: dict[int, str]) -> None:
+    def _pass(self, chunk: Chunk, refused: dict[int, str], head: Commit) -> None:
         log, now, refusals = chunk.log, time.time_ns(), []
         for position, why in refused.items():
             record = Record.parse(chunk.lines[position])
@@ -164,7 +164,7 @@ class RecordFollower(Follower):
         if refusals:
             self._cursors.add_refusals(log, refusals)
             self._warn(refusals[0])
-        self._move_cursor(log, chunk.stop)
+        self._move_cursor(log, chunk.stop, head.checkpoint)
 
     def _warn(self, refusal: Refusal) -> None:
         if time.monotonic() - self._warned_at >= _WARN_SECONDS:

@@ -1,6 +1,7 @@
 """What all followers share: reading the logs from a durable cursor, and delivering at least once."""
 
 import asyncio
+import logging
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
@@ -14,6 +15,7 @@ from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError, IntegrityError, StoreUnavailable
 from nats_sinks.followers.tail import Tail
 from nats_sinks.ledger.commit import Commit
+from nats_sinks.store.checks import contradiction
 from nats_sinks.store.cursors import Cursors
 from nats_sinks.store.plugins import open_store
 
@@ -21,6 +23,8 @@ T = TypeVar("T")
 
 # Commits that come within this time are passed on together, since each pass syncs a cursor.
 _PAUSE_SECONDS = 0.02
+
+logger = logging.getLogger(__name__)
 
 
 class FollowerLoop(ABC):
@@ -101,13 +105,18 @@ class FollowerLoop(ABC):
         """Repeat the call until it works."""
         return await self._retry(partial(self._thread.once, call))
 
-    def _move_cursor(self, log: str, size: int) -> None:
-        self._cursors.move(log, size)
+    def _move_cursor(self, log: str, size: int, checkpoint: str | None = None) -> None:
+        self._cursors.move(log, size, checkpoint)
         self.progress_at = time.monotonic()
 
 
 class Follower(FollowerLoop):
     """Delivers a log at a time. Its cursor moves to the head once `deliver` has returned."""
+
+    def __init__(self, name: str, target: str, config: Config, retrier: Retrier) -> None:
+        super().__init__(name, target, config, retrier)
+        self._compared: set[str] = set()
+        """The logs that were seen to have grown from their cursor's checkpoint."""
 
     @abstractmethod
     async def deliver(self, log: str, start: int, head: Commit) -> None:
@@ -128,9 +137,20 @@ class Follower(FollowerLoop):
         return {log: head.size for log, head in heads.items()}
 
     async def _deliver_log(self, log: str, head: Commit) -> None:
-        if (start := await self._thread.once(partial(self._cursors.size, log))) < head.size:
+        if (start := await self._thread.once(partial(self._start_of, log))) < head.size:
             await self.deliver(log, start, head)
-            await self._thread.once(partial(self._move_cursor, log, head.size))
+            await self._thread.once(partial(self._move_cursor, log, head.size, head.checkpoint))
+
+    def _start_of(self, log: str) -> int:
+        cursor, store = self._cursors.read(log), self._tail.store
+        if log not in self._compared:
+            why = cursor.checkpoint and contradiction(store.storage, log, cursor.checkpoint)
+            if why and log not in store.closed_logs():
+                logger.warning("The follower %s starts log %s over, since it was restored: %s.", self.name, log, why)
+                self._cursors.move(log, 0, also_back=True)
+                return 0
+            self._compared.add(log)
+        return cursor.size
 
     def _heads(self) -> dict[str, Commit]:
         return self._tail.reader().signed_heads()

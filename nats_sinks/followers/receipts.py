@@ -127,7 +127,8 @@ class ReceiptFollower(RecordFollower):
         for position, record in enumerate(map(Record.parse, chunk.lines)):
             # A stream that sources another, or renames subjects, could bring receipts back. Those get none.
             if not (record.message_id or "").startswith(_ID_PREFIX):
-                headers = header_block([("Nats-Msg-Id", f"{_ID_PREFIX}{self.name}:{chunk.log}:{record.log_index}")])
+                receipt_id = f"{_ID_PREFIX}{self.name}:{chunk.log}:{record.log_index}:{record.stored_at_ns}"
+                headers = header_block([("Nats-Msg-Id", receipt_id)])
                 subject = receipt_subject(self._prefix, record).encode()
                 messages[position] = Message(subject, headers, receipt_of(chunk.log, record, signer))
         return messages

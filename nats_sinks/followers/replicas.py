@@ -61,6 +61,7 @@ class ReplicaFollower(FollowerLoop):
         if time.monotonic() - self._busy_at < _BUSY_SECONDS:
             return None
         target = held.enter_context(open_store(self._config))
+        target.make_replica().probe()  # While it is down, this spares the source its checks.
         try:
             copier = held.enter_context(copying(self._tail.store, target))
         except StoreInUse:

@@ -14,15 +14,18 @@ from nats_sinks.common.durable import make_directory, open_private, replace_file
 from nats_sinks.common.strictjson import NOT_JSON, encode
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError
+from nats_sinks.ledger.note import Checkpoint
 
 _TAIL_BYTES = 2**20
 
 
-class Cursor(msgspec.Struct, tag_field="schema", tag="nats_sinks.cursor.v1"):
+class Cursor(msgspec.Struct, tag_field="schema", tag="nats_sinks.cursor.v1", omit_defaults=True):
     """The first `size` entries of a log have been delivered to `target`."""
 
     target: str
     size: int
+    checkpoint: str | None = None
+    """The head under which they were read, by which a log that was restored and has grown again is known."""
 
 
 class Refusal(msgspec.Struct, tag_field="schema", tag="nats_sinks.refusal.v1"):
@@ -39,20 +42,25 @@ class Cursors:
     def __init__(self, config: Config, name: str, target: str) -> None:
         self.directory, self._target = config.ledger.state_directory / "followers" / name, target
 
-    def size(self, log: str) -> int:
-        try:
+    def read(self, log: str) -> Cursor:
+        with suppress(FileNotFoundError, *NOT_JSON):  # Delivering again is always safe.
             cursor = msgspec.json.decode((self.directory / f"{log}.json").read_bytes(), type=Cursor)
-        except (FileNotFoundError, *NOT_JSON):  # Delivering again is always safe.
-            return 0
-        return cursor.size if cursor.target == self._target else 0
+            if cursor.checkpoint:
+                Checkpoint.parse(cursor.checkpoint)
+            if cursor.target == self._target and cursor.size >= 0:
+                return cursor
+        return Cursor(self._target, 0)
 
-    def move(self, log: str, size: int, *, also_back: bool = False) -> None:
+    def size(self, log: str) -> int:
+        return self.read(log).size
+
+    def move(self, log: str, size: int, checkpoint: str | None = None, *, also_back: bool = False) -> None:
         if size == self.size(log):
             return
         with self._open("lock") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)  # Workers may share a state directory.
             if also_back or size > self.size(log):
-                replace_file(self.directory / f"{log}.json", [encode(Cursor(self._target, size)) + b"\n"])
+                replace_file(self.directory / f"{log}.json", [encode(Cursor(self._target, size, checkpoint)) + b"\n"])
 
     def _open(self, name: str) -> BinaryIO:
         if not self.directory.is_dir():

@@ -4,7 +4,7 @@ import time
 from hashlib import sha256
 
 from tests.consumer.credentials import self_signed
-from tests.evidence.helpers import ask, run, write
+from tests.evidence.helpers import ask, backed_up, run, write
 from tests.followers.helpers import checks_of, drain, exported_lines, lag_of, receiving
 from tests.operations.helpers import reserved_port, scrape
 from tests.retention.helpers import apply, doomed, expire, surviving
@@ -115,6 +115,20 @@ def test_each_store_has_its_own_followers(site, receiver, impatient):
     expire(site, "events.>")
     plan = ask(site, "retention plan")
     assert (plan["expired"], plan["waiting"]) == (4, 1)
+
+
+def test_a_log_that_was_restored_under_a_later_cursor_is_delivered_anew(site, receiver):
+    write(site.config, numbered(2))
+    restore = backed_up(site)
+    write(site.config, numbered(4, 2), start=3)
+    drain(site)
+    cursors = (site.state / "followers").rename(site.directory / "cursors")
+    restore()
+    cursors.rename(site.state / "followers")
+    site.api("CONSUMER.DELETE.EVENTS.custody")
+    write(site.config, numbered(20, 100), start=3)
+    drain(site)
+    assert set(exported_lines(site)) <= set(receiver.lines())
 
 
 def test_a_changed_line_is_never_delivered(site, receiver, impatient):

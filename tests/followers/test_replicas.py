@@ -76,6 +76,7 @@ def test_a_place_that_is_taken_is_left_alone_and_holds_no_message(site, place, i
     assert "same place as default" in run(site, "validate", code=2).output
 
 
+@pytest.mark.long
 def test_two_workers_feed_one_replica(postgres_site, place):
     site = postgres_site
     follow(site, replica := place("file", site))
