@@ -61,6 +61,7 @@ def test_an_outage_delays_no_ack_at_start_or_for_a_redelivery_and_shows_as_lag(s
         assert ask(site, "verify")["records"] == 4001
 
 
+@pytest.mark.long
 def test_a_first_drain_in_an_outage_stores_all_and_exits_1(site, bucket):
     with Proxy(bucket.server.port) as proxy:
         proxy.refusing = True
@@ -96,6 +97,7 @@ def test_killing_the_daemon_or_the_bucket_at_random_loses_nothing(site, bucket, 
     assert records_in_bucket(site) == 300 * rounds
 
 
+@pytest.mark.long
 def test_a_lost_machine_is_restored_from_the_bucket_and_the_stream(site, bucket):
     go_cold(site, bucket)
     site.drain(tracks(50))
@@ -111,6 +113,7 @@ def test_a_lost_machine_is_restored_from_the_bucket_and_the_stream(site, bucket)
     assert records_in_bucket(site) == 70
 
 
+@pytest.mark.long
 def test_each_of_several_stores_has_its_own_cold_tier(site, bucket):
     cold = bucket.settings | {"local_for": "0s"}
     site.settings["routes"] = [{"store": "second", "subject": "events.second"}]

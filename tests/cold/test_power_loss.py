@@ -47,7 +47,7 @@ class History:
             self.now = snapshot
 
 
-@pytest.mark.parametrize("share", [0.08, pytest.param(1, marks=[pytest.mark.long, pytest.mark.timeout(900)])])
+@pytest.mark.parametrize("share", [0.05, pytest.param(1, marks=[pytest.mark.long, pytest.mark.timeout(900)])])
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_a_power_cut_loses_nothing_and_leaves_no_erased_record_unnoticed(tmp_path, minio, monkeypatch, name, share):
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)

@@ -114,6 +114,7 @@ def test_a_harmed_object_fails_verify_and_its_local_copy_stays_until_it_is_mende
     invoke("verify", outsider)
 
 
+@pytest.mark.long
 def test_a_bucket_without_versions_serves_without_a_lock_and_an_overwrite_is_noticed(offline, minio):
     go_cold(offline, bucket := minio.new_bucket(lock=False), lock_for="1d")
     fill(offline)
@@ -180,6 +181,7 @@ def test_a_store_that_copy_restored_goes_on_in_the_same_bucket(offline, bucket):
     invoke("verify", other_config(offline, "nothing"))
 
 
+@pytest.mark.long
 def test_recover_brings_an_older_backup_up_to_the_bucket_and_makes_stubs_again(offline, bucket):
     go_cold(offline, bucket)
     fill(offline)
@@ -207,6 +209,7 @@ def test_recover_brings_an_older_backup_up_to_the_bucket_and_makes_stubs_again(o
     offline.assert_holds_each_once(1620)
 
 
+@pytest.mark.long
 def test_a_closed_log_is_uploaded_whole_and_another_store_is_kept_out(offline, bucket):
     go_cold(offline, bucket)
     offline.write(tracks(5), tracks(5, 5))
