@@ -20,6 +20,8 @@ SCANS = {
     "verify": ["verify"],
     "export-jsonl": ["export"],
     "export-wire": ["export", "--format", "wire"],
+    "export-csv": ["export", "--format", "csv"],
+    "export-parquet": ["export", "--format", "parquet", "--output", _NEW_FILE],
     "export-rare-value": ["export", "--where", f"metadata.event_time={_RARE_TIME}"],
     # Every record has this word, and none has it at this path, so all are parsed and judged.
     "export-common-value": ["export", "--where", "body.note=observation"],

@@ -87,7 +87,7 @@ def _audits(job: Job, rounds: int, only: Sequence[str], ingest_rate: float) -> T
     for name in table.keys() & scans.keys():
         rate = 1000 * job.earlier / table[name]["command_ms"]
         table[name] |= {"messages_per_second": rate, "to_ingest": rate / ingest_rate}
-        if name.endswith("-value") and "export-jsonl" in table:
+        if name.startswith("export-") and "export-jsonl" in table:
             table[name]["to_export"] = table["export-jsonl"]["command_ms"] / table[name]["command_ms"]
     return table
 

@@ -20,11 +20,10 @@ class NothingToArchive(ConfigError):
     """The store is not of a kind that is archived, or is not set up for it."""
 
 
-def missing_extra(extra: str, package: str) -> ConfigError:
+def missing_extra(extra: str, package: str, what: str | None = None) -> ConfigError:
     """The project is not on PyPI, so the hint must not name it to pip."""
-    return ConfigError(
-        f"sink.type: `{extra}` needs a driver. Run `pip install '{package}'`, or `pip install '.[{extra}]'` in a clone."
-    )
+    cause = what or f"sink.type: `{extra}` needs a driver"
+    return ConfigError(f"{cause}. Run `pip install '{package}'`, or `pip install '.[{extra}]'` in a clone.")
 
 
 class StoreUnavailable(CustodyError):

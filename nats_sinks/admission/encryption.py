@@ -94,9 +94,10 @@ class Keyring:
     def plain_delivery(self, record: Record) -> Delivery:
         """The message as it was published."""
         wire = record.delivery()
-        if record.payload_format != "encrypted":
-            return wire
-        encrypted, key = wire.body, self._key(record.encryption_key_id or "")
+        return self.decrypt(wire, record.encryption_key_id or "") if record.payload_format == "encrypted" else wire
+
+    def decrypt(self, wire: Delivery, key_id: str) -> Delivery:
+        encrypted, key = wire.body, self._key(key_id)
         try:
             if not encrypted.startswith(_VERSION):
                 raise ValueError
@@ -106,7 +107,7 @@ class Keyring:
             )
         except (InvalidTag, ValueError):
             raise IntegrityError(
-                f"Cannot decrypt {record.stream} #{record.stream_sequence} with the key `{record.encryption_key_id}`. "
+                f"Cannot decrypt {wire.stream} #{wire.stream_sequence} with the key `{key_id}`. "
                 "Either that id now names another key, or the record was changed, which `nats-sink verify` shows."
             ) from None
 

@@ -9,10 +9,10 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.search import DAMAGED_CONTENT, damaged_record
+from nats_sinks.audit.search import DAMAGED_CONTENT, Row, damaged_record
 from nats_sinks.common.durable import open_private
 from nats_sinks.common.strictjson import encode
-from nats_sinks.errors import ConfigError
+from nats_sinks.errors import ConfigError, CustodyError
 from nats_sinks.records.record import RangeTombstone, Record, Tombstone
 
 Rows = Iterable[tuple[str, bytes, Record | Tombstone]]
@@ -31,6 +31,31 @@ class Wire(Struct, gc=False):
     headers_base64: bytes = b""
     payload_base64: bytes = b""
     payload_format: str | None = None
+
+
+def in_groups(rows: Rows, most: int, most_bytes: int = 2**22) -> Iterator[list[Row]]:
+    """Yield the rows a list at a time. If reading fails, what was read comes first."""
+    group: list[Row] = []
+    size = 0
+    try:
+        for row in rows:
+            group.append(row)
+            size += len(row[1])
+            if size >= most_bytes or len(group) >= most:
+                yield group
+                group, size = [], 0
+    except (CustodyError, OSError):
+        if group:
+            yield group
+        raise
+    if group:
+        yield group
+
+
+def make_empty_directory(directory: Path) -> None:
+    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
+        raise ConfigError(f"{directory} is not an empty directory. Give --output a new directory.")
+    directory.mkdir(0o700, parents=True, exist_ok=True)
 
 
 def wire_of(entry: Record | Tombstone) -> Wire:
@@ -84,9 +109,7 @@ def write_lines(rows: Rows, output: BinaryIO, *, wire: bool) -> int:
 
 def write_files(rows: Rows, directory: Path) -> int:
     """One record a file. No part of a path comes from a publisher."""
-    if directory.exists() and (not directory.is_dir() or any(directory.iterdir())):
-        raise ConfigError(f"{directory} is not an empty directory. Give --output a new directory.")
-    directory.mkdir(0o700, parents=True, exist_ok=True)
+    make_empty_directory(directory)
     count, made = 0, None
     for count, (_, line, entry) in enumerate(rows, 1):  # noqa: B007
         stream = quote(entry.stream, safe="").replace(".", "%2E")[:200]

@@ -115,6 +115,16 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         """Return what could name a person or a device: the values of all paths but the markings and the verdict."""
         return [value for path, values in self.where.items() if path not in _PLAIN_PATHS for value in values]
 
+    def paths(self) -> list[str]:
+        """Return what it tests, without the values. This much may go into the log."""
+        return [*self.where, *(["subject"] if self.subjects else [])]
+
+    def redact(self, text: str) -> str:
+        """Take the values and subjects out of text that is to go into the log, since they could name a person."""
+        # The tokens after a subject's first tend to be the ids.
+        tokens = [token for subject in self.subjects for token in subject.split(".")[1:] if token not in "*>"]
+        return without_values(text, [*self.values(), *tokens])
+
     def describe(self, *, with_values: bool = True) -> str:
         parts = [f"subject {' or '.join(self.subjects)}"] if self.subjects else []
         for path, values in self.where.items():

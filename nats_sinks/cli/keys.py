@@ -9,7 +9,7 @@ from nats_sinks.cli.output import say
 from nats_sinks.common.durable import replace_file
 from nats_sinks.config.model import Config
 from nats_sinks.errors import ConfigError, CustodyError
-from nats_sinks.ledger.note import base64_text
+from nats_sinks.ledger.note import Signer, base64_text
 from nats_sinks.store.state import State
 
 
@@ -27,21 +27,26 @@ def command() -> None:
 
 
 @command.command()
-@click.argument("kind", type=click.Choice(["encryption", "hmac", "ed25519"], case_sensitive=False))
+@click.argument("kind", type=click.Choice(["encryption", "hmac", "ed25519", "packager"], case_sensitive=False))
 @click.option("-o", "--output", type=click.Path(path_type=Path), help="A new file, mode 0600, instead of stdout.")
 def make(kind: str, output: Path | None) -> None:
     """Make a random key, in base64, for key_b64_file or key_b64_env.
 
     For ed25519 that is the publisher's private key. The public one, for the config, goes to stderr.
+    A packager's key is for `package --sign-with`, and its public one goes to stderr too.
     """
     key = os.urandom(32)
+    packager = Signer("packager", key)
+    text = packager.secret_text() if kind == "packager" else base64_text(key)
     if output is None:
-        click.echo(base64_text(key))
+        click.echo(text)
     elif os.path.lexists(output):
         raise ConfigError(f"{output} exists, and a key that is overwritten is lost. Name a new file.")
     else:
-        replace_file(output.absolute(), [f"{base64_text(key)}\n".encode()])
+        replace_file(output.absolute(), [f"{text}\n".encode()])
         say(f"Wrote {output}. Keep it secret, and back it up.", err=True)
+    if kind == "packager":
+        say(f"For verify-proof: --packager-key {packager.verifier}", err=True)
     if kind == "ed25519":
         public = Ed25519PrivateKey.from_private_bytes(key).public_key().public_bytes_raw()
         say(f'For message_authenticity: key_b64 = "{base64_text(public)}"', err=True)

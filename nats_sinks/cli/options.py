@@ -56,6 +56,13 @@ def _key(text: str) -> list[Verifier]:
     return [Verifier.parse(text)] if text.count("+") > 1 and not Path(text).exists() else read_public_keys(Path(text))
 
 
+def _rate(text: str) -> float:
+    if not 0 < (rate := float(text)) <= 10**9:
+        raise ValueError
+    return rate
+
+
+RATE = Parsed("number", _rate, "a number above 0, such as 200 or 0.5")
 TIME = Parsed("time", _moment, "an ISO 8601 time such as 2027-01-31T08:00:00Z, or an age such as 15m or 7d")
 REF = Parsed("record", Ref.parse, "a record as other commands print it, such as 0001-9f3a1c2b7d4e:42")
 KEY = Parsed("key", _key, "a public key: the file signing.pub, or the line in it")

@@ -7,7 +7,7 @@ import click
 
 from nats_sinks.admission.declaration import Declaration
 from nats_sinks.admission.profiles import Profiles
-from nats_sinks.cli.options import Parsed, with_config, with_format
+from nats_sinks.cli.options import RATE, Parsed, with_config, with_format
 from nats_sinks.cli.output import binary_stdout, plural, print_json, say
 from nats_sinks.config.model import Config
 from nats_sinks.testing.events import event_line
@@ -26,13 +26,6 @@ def _faults(text: str) -> dict[str, float]:
     return shares
 
 
-def _rate(text: str) -> float:
-    if not 0 < (rate := float(text)) <= 10**9:
-        raise ValueError
-    return rate
-
-
-_RATE = Parsed("number", _rate, "a number above 0, such as 200 or 0.5")
 _FAULT = Parsed("fault", _faults, f"one of {', '.join(FAULTS)}, and perhaps a share, as in stale=0.2 or stale=20%")
 
 
@@ -40,7 +33,7 @@ _FAULT = Parsed("fault", _faults, f"one of {', '.join(FAULTS)}, and perhaps a sh
 @with_config
 @click.option("--profile", default="sensor-event-custody", show_default=True, help="Any profile that has an example.")
 @click.option("--count", type=click.IntRange(1, 10**9), default=100, show_default=True)
-@click.option("--rate", type=_RATE, help="Messages a second.  [default: as fast as it can]")
+@click.option("--rate", type=RATE, help="Messages a second.  [default: as fast as it can]")
 @click.option("--size", type=click.IntRange(0, 64 * 2**20), default=0, help="Pad each body to this many bytes.")
 @click.option("--seed", type=click.IntRange(0, 10**9), help="The same seed gives the same events.  [default: random]")
 @click.option("--fault", "faults", type=_FAULT, multiple=True, help=f"{', '.join(FAULTS)}; 5%, or =SHARE. Repeatable.")

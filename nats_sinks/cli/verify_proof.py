@@ -1,9 +1,11 @@
 from pathlib import Path
+from typing import Any
 
 import click
 
 from nats_sinks.audit.bundle import MAX_BUNDLE_BYTES, check_bundle, parse_bundle
-from nats_sinks.cli.options import with_format, with_public_keys
+from nats_sinks.audit.package.check import check_package
+from nats_sinks.cli.options import KEY, with_format, with_public_keys
 from nats_sinks.cli.output import plural, print_json, print_table, say
 from nats_sinks.common.times import format_time
 from nats_sinks.ledger.note import Verifier
@@ -12,24 +14,55 @@ from nats_sinks.ledger.note import Verifier
 @click.command()
 @click.argument("file", type=click.Path(exists=True, dir_okay=False, path_type=Path))
 @with_public_keys(required=True)
+@click.option("--packager-key", type=KEY, help="For a package that was made with --sign-with: that public key.")
 @with_format
-def command(file: Path, trusted: list[Verifier], as_json: bool) -> None:
-    """Check a proof bundle offline, with the public key alone.
+def command(file: Path, trusted: list[Verifier], packager_key: list[Verifier] | None, as_json: bool) -> None:
+    """Check a proof bundle or a package offline, with the public key alone.
 
     \b
-    Example:
+    Examples:
       nats-sink verify-proof evt-7.proof --key signing.pub
+      nats-sink verify-proof case-12.zip --key signing.pub
     """
     try:
         with file.open("rb") as opened:
-            if len(data := opened.read(MAX_BUNDLE_BYTES + 1)) > MAX_BUNDLE_BYTES:
+            # A look that leaves the bytes there, as the file may be a pipe.
+            if is_package := opened.peek(2).startswith(b"PK") or file.suffix.lower() == ".zip":
+                result = check_package(opened, trusted, packager_key or trusted)
+            elif packager_key:
+                raise click.UsageError(f"--packager-key is for a package, and {file} is no zip file.")
+            elif len(data := opened.read(MAX_BUNDLE_BYTES + 1)) > MAX_BUNDLE_BYTES:
                 raise ValueError(f"it is larger than {MAX_BUNDLE_BYTES} bytes, which no proof bundle is")
-        result = check_bundle(parse_bundle(data.decode("utf-8-sig")), trusted)
+            else:
+                result = check_bundle(parse_bundle(data.decode("utf-8-sig")), trusted)
     except ValueError as error:
         print_json({"ok": False, "fault": str(error)}) if as_json else say(f"FAILED: {error}.", color="red")
         raise SystemExit(1) from None
     if as_json:
-        return print_json(result)
+        print_json(result)
+    elif is_package:
+        _print_package(result)
+    else:
+        _print_bundle(result)
+
+
+def _print_growth(result: dict[str, Any]) -> None:
+    for step in result["growth"]:
+        say(f"Log {step['log']} only grew, from {step['from']:,} to {step['to']:,} entries.")
+
+
+def _print_package(result: dict[str, Any]) -> None:
+    say(f"Made {format_time(result['made_at_ns'], 'seconds')} by {result['by']}, signed by {result['signed_by']}.")
+    say(f"Asked for: {result['question']}.")
+    _print_growth(result)
+    if result["decrypted"]:
+        bodies = plural(result["decrypted"], "decrypted body", "decrypted bodies")
+        say(f"Only the package's signature vouches for {bodies}. The log signs the encrypted form.", color="yellow")
+    found = f"{plural(result['records'], 'record')} and {plural(result['artifacts'], 'artifact')}"
+    say(f"OK: the package is whole, with {found} proved to be in the signed log.", color="green")
+
+
+def _print_bundle(result: dict[str, Any]) -> None:
     rows = [
         [
             entry["record"],
@@ -42,6 +75,5 @@ def command(file: Path, trusted: list[Verifier], as_json: bool) -> None:
     ]
     if rows:
         print_table(["record", "status", "message", "message id", "stored"], rows)
-    for step in result["growth"]:
-        say(f"Log {step['log']} only grew, from {step['from']:,} to {step['to']:,} entries.")
-    return say(f"OK: {plural(len(rows), 'entry', 'entries')} proved to be in the signed log.", color="green")
+    _print_growth(result)
+    say(f"OK: {plural(len(rows), 'entry', 'entries')} proved to be in the signed log.", color="green")

@@ -277,6 +277,11 @@ class Connection:
             if ("publish to", subject.lower()) in violations:
                 raise self._denial(subject)
 
+    async def send_and_wait(self, commands: bytes, what: str) -> None:
+        """Send commands, and raise NatsUnavailable unless the server has read and allowed them all."""
+        for _, subject in await self._violations_of(commands, what):
+            raise self._denial(subject)
+
     async def may_publish(self, subject: str) -> bool:
         """Ask whether we may publish to a subject. No subscriber or stream gets a message.
 

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Iterable, Sequence
 from itertools import islice
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from nats.aio.msg import Msg
 
@@ -50,11 +50,28 @@ async def publish_unconfirmed(connection: Connection, messages: Sequence[Message
 
 async def publish(connection: Connection, messages: Iterable[Message]) -> list[int]:
     """Return each message's stream sequence. For one that the stream dropped as a repeat, the first one's."""
+    return [receipt["seq"] for receipt in await publish_for_receipts(connection, messages)]
+
+
+async def publish_to_subscribers(connection: Connection, messages: Iterable[Message]) -> None:
+    """Publish where no stream confirms. It raises if the server says that nobody listens."""
+    inbox = connection.client.new_inbox()
+    answers = await connection.client.subscribe(inbox)
+    await connection.flush()
+    await connection.send_and_wait(b"".join(_command(each, inbox.encode()) for each in messages), "the messages")
+    for _ in range(answers.pending_msgs):
+        if ((await answers.next_msg()).headers or {}).get("Status") == "503":
+            raise CustodyError("No stream keeps a subject that was published to, and nobody listens. Create a stream.")
+    await answers.unsubscribe()
+
+
+async def publish_for_receipts(connection: Connection, messages: Iterable[Message]) -> list[dict[str, Any]]:
+    """Return each message's receipt: its `seq`, and `duplicate` if the stream dropped it as a repeat."""
     receipts: asyncio.Queue[Msg] = asyncio.Queue()
     inbox = connection.client.new_inbox()
     subscription = await connection.client.subscribe(f"{inbox}.*", cb=receipts.put)
     await connection.flush()
-    sequences: list[int] = []
+    confirmed: list[dict[str, Any]] = []
     remaining = iter(messages)
     while window := list(islice(remaining, _WINDOW)):
         if (largest := max(len(each.headers) + len(each.body) for each in window)) > connection.max_payload:
@@ -74,6 +91,6 @@ async def publish(connection: Connection, messages: Iterable[Message]) -> list[i
                 raise CustodyError("No stream keeps a subject that was published to. Create one that does.")
             if error := (receipt := decode(answer.data)).get("error"):
                 raise CustodyError(f"JetStream refused a message: {error.get('description')}.")
-            sequences.append(receipt["seq"])
+            confirmed.append(receipt)
     await subscription.unsubscribe()
-    return sequences
+    return confirmed

@@ -54,6 +54,16 @@ class Tree:
             before, height = before >> 1, height - 1
         return Tree(self.size + len(leaves), (*older, *reversed(newer))), completed
 
+    def levels(self, leaves: list[bytes]) -> list[tuple[int, list[bytes]]]:
+        """Return, by height, the number of the first subtree that adding the leaves touches, and the roots from it."""
+        older, level, levels = list(self.frontier), leaves, []
+        for height in range((self.size + len(leaves)).bit_length()):
+            if (before := self.size >> height) & 1:
+                level = [older.pop(), *level]
+            levels.append((before & ~1, level))
+            level = list(map(node_hash, level[::2], level[1::2]))
+        return levels
+
     def split(self, height: int) -> tuple["Tree", "Tree"]:
         """Return the tree whose leaves are the complete subtrees of that height, and the tree of the leaves left."""
         whole, rest = divmod(self.size, 1 << height)

@@ -31,7 +31,8 @@ def _file(name: str) -> str:
     return files(__package__).joinpath(name).read_text("utf-8")
 
 
-def render(facts: Facts) -> str:
+def page(template: str, **values: object) -> str:
+    """Fill a template of this folder. It gets the style sheet, and the hash that allows that."""
     environment = jinja2.Environment(
         loader=jinja2.FunctionLoader(_file),
         autoescape=True,
@@ -49,10 +50,13 @@ def render(facts: Facts) -> str:
     )
     environment.globals.update(MAX_ROWS=MAX_ROWS, charts=charts)
     style = _file("report.css")
-    return environment.get_template("report.html").render(
-        facts=facts,
-        verdicts=verdicts(facts),
+    return environment.get_template(template).render(
+        **values,
         version=__version__,
         style=Markup(style),
         style_hash=b64encode(sha256(style.encode()).digest()).decode(),
     )
+
+
+def render(facts: Facts) -> str:
+    return page("report.html", facts=facts, verdicts=verdicts(facts))

@@ -12,7 +12,7 @@ from nats_sinks.audit.retention.holds import Hold
 from nats_sinks.audit.retention.plan import Fate, Judge, Judged, Request, Tally
 from nats_sinks.audit.retention.zones import Zone, Zones
 from nats_sinks.audit.search import Progress, no_progress
-from nats_sinks.audit.selection import without_values
+from nats_sinks.audit.selection import Selection
 from nats_sinks.audit.verify import Fault, Verification, verify
 from nats_sinks.errors import IntegrityError
 from nats_sinks.store import receipts
@@ -236,15 +236,11 @@ def _grounds(request: Request | None) -> dict[str, Any]:
     """Return what a receipt says of a request. It has no value or subject, which could name the person."""
     if request is None:
         return {}
-    selection, hidden = request.selection, list[str]()
-    if selection:
-        # The tokens after a subject's first tend to be the ids.
-        tokens = [token for subject in selection.subjects for token in subject.split(".")[1:] if token not in "*>"]
-        hidden = [*selection.values(), *tokens]
+    selection = request.selection or Selection()
     about = {
-        "authority": without_values(request.authority, hidden),
-        "reason": without_values(request.reason, hidden),
-        "paths": [*selection.where, *(["subject"] if selection.subjects else [])] if selection else [],
+        "authority": selection.redact(request.authority),
+        "reason": selection.redact(request.reason),
+        "paths": selection.paths(),
         "before_expiry": request.before_expiry,
     }
     return {"request": about}

@@ -1,0 +1,1 @@
+"""Evidence packages: one zip with records, their proofs and a signed manifest."""

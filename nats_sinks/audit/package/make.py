@@ -1,0 +1,182 @@
+"""Writes a package, a thousand records at a time."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from functools import partial
+from hashlib import sha256
+from importlib.resources import files
+from typing import BinaryIO
+from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+
+import msgspec
+from msgspec.structs import replace
+
+from nats_sinks.audit.actions import who
+from nats_sinks.audit.bundle import MAX_BUNDLE_BYTES, Bundle, Prover
+from nats_sinks.audit.erased import any_erased_within
+from nats_sinks.audit.export import decrypted, in_groups
+from nats_sinks.audit.package import layout
+from nats_sinks.audit.package.layout import Manifest, PlainBody
+from nats_sinks.audit.report.page import page
+from nats_sinks.audit.search import Row, Search, records_of
+from nats_sinks.audit.selection import Selection, created_at_ns
+from nats_sinks.audit.spreadsheet import Spreadsheet
+from nats_sinks.common.strictjson import encode
+from nats_sinks.errors import ConfigError, CustodyError, IntegrityError
+from nats_sinks.ledger.note import Signer
+from nats_sinks.records.record import NULL, Artifact, Record, Ref
+from nats_sinks.store.store import Store
+
+_BUNDLE_RECORDS = 1000
+_LISTED = 200
+_MAX_MARKINGS = 50
+_CHUNK_BYTES = 2**20
+_LEVEL = 1  # Of deflate. Higher ones take thrice as long, for a fifth less.
+
+
+class _Archive:
+    """A zip file that keeps the digest of each of its files."""
+
+    def __init__(self, archive: ZipFile) -> None:
+        self._zip, self._digests = archive, bytearray()
+
+    def _entry(self, name: str) -> ZipInfo:
+        entry = ZipInfo(name, time.gmtime()[:6])
+        entry.compress_type, entry.external_attr = ZIP_DEFLATED, 0o100600 << 16
+        return entry
+
+    def add(self, name: str, content: bytes) -> None:
+        self._zip.writestr(self._entry(name), content, compresslevel=_LEVEL)
+        self._digests += f"{sha256(content).hexdigest()}  {name}\n".encode()
+
+    def add_file(self, name: str, source: BinaryIO) -> str:
+        """Copy a file of any size, and return its digest."""
+        entry, digest = self._entry(name), sha256()
+        entry.file_size = source.seek(0, 2)  # By this, zipfile knows whether it needs 64 bits.
+        source.seek(0)
+        with self._zip.open(entry, "w") as target:
+            for chunk in iter(partial(source.read, _CHUNK_BYTES), b""):
+                target.write(chunk)
+                digest.update(chunk)
+        self._digests += f"{digest.hexdigest()}  {name}\n".encode()
+        return digest.hexdigest()
+
+    def sign(self, signer: Signer) -> str:
+        """Add the list of digests and its signature. Returns the list's own digest, which names the package."""
+        digests = bytes(self._digests)
+        self.add(layout.DIGESTS, digests)
+        self.add(layout.SIGNATURE, signer.sign(layout.statement(digests)).encode())
+        return sha256(digests).hexdigest()
+
+
+class Packager:
+    def __init__(self, store: Store, search: Search, selection: Selection, grounds: Sequence[str | None]) -> None:
+        """`grounds` are the authority and the reason."""
+        self._search, self._selection, self._prover = search, selection, Prover(search.reader)
+        self._artifact_files = {log: member.artifacts for member in store.members for log in member.storage.logs()}
+        self._artifacts: set[str] = set()
+        self._listed: list[tuple[Ref, int, Record]] = []
+        self._markings: Counter[str | None] = Counter()
+        self.counts_by_log: Counter[str] = Counter()
+        self.manifest = Manifest(
+            made_at_ns=time.time_ns(),
+            by=who(),
+            authority=grounds[0],
+            reason=grounds[1],
+            question=selection.describe(),
+            selection=selection,
+            stores=[member.config.store_name for member in store.members],
+            checkpoints=list(self._prover.notes.values()),
+            erased_in_window=any_erased_within(search.reader, selection),
+        )
+
+    def write(self, output: BinaryIO, spool: BinaryIO, signer: Signer, earlier_notes: Sequence[str]) -> str:
+        """Write the package, and return its digest. `spool` holds the spreadsheet meanwhile."""
+        with ZipFile(output, "w") as zipped:
+            archive, sheet = _Archive(zipped), Spreadsheet(spool)
+            if earlier_notes:
+                archive.add(f"{layout.PROOFS}growth.json", _text_of(self._prover.bundle({}, earlier_notes)))
+            rows = (row for row in self._search.select(self._selection) if type(row[2]) is Record)
+            for number, group in enumerate(in_groups(rows, _BUNDLE_RECORDS), 1):
+                self._add(archive, sheet, f"{layout.PROOFS}{number:06d}.json", group)
+            self._require_answer()
+            archive.add_file("records.csv", spool)
+            archive.add("report.html", self._report(signer).encode())
+            archive.add("README.txt", files(__package__).joinpath("README.txt").read_bytes())
+            archive.add(layout.MANIFEST, msgspec.json.format(encode(self.manifest), indent=2) + b"\n")
+            return archive.sign(signer)
+
+    def _require_answer(self) -> None:
+        """Sign nothing that is partial, or that rests on damage."""
+        self._search.reader.finish()
+        self._search.require_complete()
+        if not self.manifest.records:
+            erased = " Records of that time were erased: `prove --record` proves that."
+            raise CustodyError(
+                f"No record matches, so there is no package.{erased if self.manifest.erased_in_window else ''}"
+            )
+
+    def _add(self, archive: _Archive, sheet: Spreadsheet, name: str, rows: list[Row]) -> None:
+        lines = {Ref(log, entry.log_index): line for log, line, entry in rows}
+        archive.add(name, _text_of(self._prover.bundle(lines)))
+        shown = list(decrypted(rows, self._search.keys))
+        sheet.write(shown)
+        bodies = []
+        for (ref, record), (_, plain) in zip(records_of(rows), records_of(shown), strict=True):
+            self._count(ref, record)
+            if plain is not record:
+                body = plain.payload_sha256, plain.payload_format, plain.payload, plain.payload_layout
+                bodies.append(encode(PlainBody(str(ref), *body)) + b"\n")
+            if record.artifact and record.status != "quarantined":
+                self._add_artifact(archive, ref, record.artifact)
+        if bodies:
+            archive.add(layout.decrypted_name(name), b"".join(bodies))
+            self.manifest.decrypted += len(bodies)
+
+    def _count(self, ref: Ref, record: Record) -> None:
+        manifest = self.manifest
+        manifest.records += 1
+        manifest.statuses[record.status] = manifest.statuses.get(record.status, 0) + 1
+        manifest.encrypted += record.payload_format == "encrypted"
+        self.counts_by_log[ref.log] += 1
+        is_listed = record.classification in self._markings or len(self._markings) < _MAX_MARKINGS
+        self._markings[record.classification if is_listed else "(others)"] += 1
+        if len(self._listed) < _LISTED:
+            bare = replace(record, payload=NULL, mission_metadata=NULL, security_labels=NULL, headers=None)
+            self._listed.append((ref, created_at_ns(record), bare))
+
+    def _add_artifact(self, archive: _Archive, ref: Ref, artifact: Artifact) -> None:
+        if artifact.sha256 in self._artifacts:
+            return
+        if (directory := self._artifact_files[ref.log]) is None:
+            raise ConfigError(f"Record {ref} names an artifact, but the config has no section `artifacts`. Add it.")
+        path = directory.path(artifact.sha256)
+        try:
+            with path.open("rb") as file:
+                fault = (
+                    None
+                    if archive.add_file(layout.ARTIFACTS + artifact.sha256, file) == artifact.sha256
+                    else "was changed"
+                )
+        except FileNotFoundError:
+            fault = "is missing"
+        if fault:
+            raise IntegrityError(f"The artifact of record {ref} {fault}: {path}. Restore it.")
+        self._artifacts.add(artifact.sha256)
+        self.manifest.artifacts += 1
+
+    def _report(self, signer: Signer) -> str:
+        return page(
+            "package.html",
+            manifest=self.manifest,
+            listed=self._listed,
+            markings=self._markings.most_common(),
+            signed_by=signer.verifier.label,
+        )
+
+
+def _text_of(bundle: Bundle) -> bytes:
+    if len(text := encode(bundle)) > MAX_BUNDLE_BYTES:
+        raise CustodyError(f"A record is too large to prove: a bundle takes up to {MAX_BUNDLE_BYTES} bytes.")
+    return text

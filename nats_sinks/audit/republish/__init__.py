@@ -1,0 +1,1 @@
+"""Publishes stored messages, or excluded ones from the DLQ, into NATS again."""
