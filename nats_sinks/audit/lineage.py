@@ -1,10 +1,12 @@
 """Lists the records of a selection, without their content."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any
 
+from nats_sinks.audit.erased import any_erased_within
 from nats_sinks.audit.keys import ReaderKeys
+from nats_sinks.audit.ordering import Order, Position, ordered_page
 from nats_sinks.audit.search import DAMAGED_CONTENT, After, Search, damaged_record, records_of
 from nats_sinks.audit.selection import Selection, checked_field, created_at_ns
 from nats_sinks.common.strictjson import decode
@@ -17,8 +19,10 @@ from nats_sinks.store.union import UnionReader
 MAX_LIMIT = 1000
 
 
-def parse_after(text: str) -> After:
-    """Read a record's name, or the `next` of a page over several stores. Raises ValueError."""
+def parse_after(text: str) -> After | Position:
+    """Read a record's name, or the `next` of a page. Raises ValueError."""
+    if "@" in text:
+        return Position.parse(text)
     if "=" not in text:
         return Ref.parse(text)
     places = [part.partition("=") for part in text.strip().split(",")]
@@ -27,7 +31,7 @@ def parse_after(text: str) -> After:
     return {name: Ref.parse(ref) for name, _, ref in places}
 
 
-def require_known_stores(store: Store, after: After) -> None:
+def require_known_stores(store: Store, after: After | Position) -> None:
     if isinstance(after, Mapping) and (unknown := after.keys() - store.config.whole.store_names):
         raise ConfigError(f"--after names {min(unknown)}, which is no store of the config. Start from the first page.")
 
@@ -77,32 +81,47 @@ def redacted(reader: Reader, ref: Ref, record: Record) -> dict[str, Any]:
     }
 
 
+def _describe(search: Search, found: Iterable[tuple[Ref, Record]], include_payload: bool) -> list[dict[str, Any]]:
+    records = []
+    for ref, record in found:
+        records.append(redacted(search.reader, ref, record))
+        if include_payload:
+            records[-1]["payload_json"] = search.keys.readable(record).payload.copy()
+    return records
+
+
 def page_of(
     search: Search,
     selection: Selection,
     *,
     limit: int = 50,
-    after: After = None,
+    after: After | Position = None,
+    order: Order | None = None,
     include_payload: bool = False,
     use_index: bool = True,
 ) -> dict[str, Any]:
-    """Return one page, oldest first. Pass its `next` as `after` for the following one."""
-    found = records_of(search.select(selection, after, use_index=use_index))
-    records = []
-    for ref, record in islice(found, limit):
-        records.append(redacted(search.reader, ref, record))
-        if include_payload:
-            records[-1]["payload_json"] = search.keys.readable(record).payload.copy()
-    has_more = next(found, None) is not None
-    return {
+    """Return one page, by the selection's clock or else in the order of storing. Pass its `next` as `after`."""
+    if order:
+        ordered, end = ordered_page(search, selection, order, after, limit, use_index=use_index)
+        records, following = _describe(search, ordered, include_payload), str(end) if end else None
+    elif isinstance(after, Position):
+        raise ConfigError(f"--after is from a query with --order {after.order}. Add that, or start anew.")
+    else:
+        found = records_of(search.select(selection, after, use_index=use_index))
+        records = _describe(search, islice(found, limit), include_payload)
+        following = _next(search.reader, after, records) if next(found, None) else None
+    page = {
         "field": next(iter(selection.where), None),
         "limit": limit,
         "record_count": len(records),
         "payload_included": include_payload,
-        "has_more": has_more,
-        "next": _next(search.reader, after, records) if has_more else None,
+        "has_more": following is not None,
+        "next": following,
         "records": records,
     }
+    if not (records or after) and any_erased_within(search.reader, selection):
+        page["erased_in_window"] = True
+    return page
 
 
 def query_lineage(

@@ -103,12 +103,16 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
         where = self.where | {path: tuple(dict.fromkeys([*self.where.get(path, ()), *values]))}
         return Selection(where, self.subjects, self.since_ns, self.until_ns, self.clock)
 
+    def time_of(self, entry: Record | Tombstone) -> int:
+        """Return its time by the selection's clock. A tombstone has only JetStream's."""
+        if isinstance(entry, Record) and self.clock != "jetstream":
+            return entry.stored_at_ns if self.clock == "stored" else created_at_ns(entry)
+        return entry.jetstream_at_ns
+
     def in_window(self, entry: Record | Tombstone) -> bool:
         if self.since_ns is None and self.until_ns is None:
             return True
-        at = entry.jetstream_at_ns
-        if isinstance(entry, Record) and self.clock != "jetstream":
-            at = entry.stored_at_ns if self.clock == "stored" else created_at_ns(entry)
+        at = self.time_of(entry)
         return (self.since_ns is None or self.since_ns <= at) and (self.until_ns is None or at < self.until_ns)
 
     def values(self) -> list[str]:

@@ -2,10 +2,12 @@ from typing import Any
 
 import click
 
+from nats_sinks.audit.actions import action
 from nats_sinks.audit.retention import erasure
 from nats_sinks.audit.retention.plan import Fate, Request, Tally, plan
 from nats_sinks.audit.selection import Selection
 from nats_sinks.cli import erasing
+from nats_sinks.cli.entering import enter
 from nats_sinks.cli.options import REF, WORDS, with_format, with_store
 from nats_sinks.cli.output import plural, progress_bar, say
 from nats_sinks.cli.selecting import with_binding_selection
@@ -99,6 +101,8 @@ def _by_store(store: Store, records: tuple[Ref, ...]) -> dict[str, frozenset[Ref
 def _erase(store: Store, emit: Emit, request: Request, *, accept_damage: bool, as_json: bool) -> None:
     with progress_bar("Erasing", store, passes=erasure.PASSES) as progress:
         result = erasure.apply(store, request, progress, accept_damage=accept_damage)
+    notice = action("erase", request.selection or Selection(), request.authority, request.reason)
+    enter(store, notice, result.erased)
     unmet = sum(result.left.fates[fate] for fate in _UNMET)
     ok = result.ok and not unmet and not result.artifacts.waiting
     if as_json:

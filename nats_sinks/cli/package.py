@@ -8,6 +8,7 @@ from typing import BinaryIO
 import click
 
 from nats_sinks.audit.actions import action
+from nats_sinks.audit.checkpoints import without_others_notes
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.package.make import Packager
 from nats_sinks.audit.search import Search
@@ -20,6 +21,7 @@ from nats_sinks.common.durable import open_private
 from nats_sinks.config.base import read_text
 from nats_sinks.errors import ConfigError
 from nats_sinks.ledger.note import Signer
+from nats_sinks.store.several import require_every_store
 from nats_sinks.store.store import Store
 
 
@@ -55,12 +57,17 @@ def command(
     """
     if selection.takes_all:
         raise click.UsageError("Say what to package: --where, --field with --value, --subject, --since or --until.")
+    require_every_store(store)
     require_some_key(store)
     signer = _signer(store, sign_with)
-    with _new_file(output) as file, TemporaryFile(dir=output.parent) as spool:
-        with store.reader() as reader, progress_bar("Packaging", store) as progress:
-            packager = Packager(store, Search(reader, keys, progress), selection, (authority, reason))
-            digest = packager.write(file, spool, signer, checkpoints)
+    with (
+        _new_file(output) as file,
+        TemporaryFile(dir=output.parent) as spool,
+        store.reader() as reader,
+        progress_bar("Packaging", store) as progress,
+    ):
+        packager = Packager(store, Search(reader, keys, progress), selection, authority=authority, reason=reason)
+        digest = packager.write(file, spool, signer, without_others_notes(store, checkpoints))
     found = packager.manifest
     notice = action("package", selection, authority, reason, package=digest, decrypt=keys.decrypt)
     entered = enter_in_each(store, notice, packager.counts_by_log)

@@ -2,9 +2,11 @@ from typing import Any
 
 import click
 
+from nats_sinks.audit.erased import any_erased_within
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.lineage import MAX_LIMIT, page_of, parse_after, require_known_stores
-from nats_sinks.audit.search import After, Search
+from nats_sinks.audit.ordering import Order, Position
+from nats_sinks.audit.search import After, Search, records_of
 from nats_sinks.audit.selection import Selection
 from nats_sinks.cli.options import (
     Parsed,
@@ -18,6 +20,7 @@ from nats_sinks.common.times import format_time
 from nats_sinks.store.store import Store
 
 _AFTER = Parsed("record", parse_after, "a record as other commands print it, such as 0001-9f3a1c2b7d4e:42, or `next`")
+_ERASED = "Some records of this period were erased. Nothing tells whether they would have matched."
 
 
 @click.command()
@@ -25,6 +28,12 @@ _AFTER = Parsed("record", parse_after, "a record as other commands print it, suc
 @with_selection
 @click.option("--limit", type=click.IntRange(1, MAX_LIMIT), default=50, show_default=True, help="Records a page.")
 @click.option("--after", type=_AFTER, help="Go on from where the last page ended.")
+@click.option(
+    "--order",
+    type=click.Choice(["oldest", "newest"], case_sensitive=False),
+    help="Which come first, by the clock of --time.  [default: the order of storing]",
+)
+@click.option("--count", is_flag=True, help="Print only how many records match.")
 @with_scan
 @click.option("--include-payload", is_flag=True, help="Show bodies too.")
 @with_decrypt
@@ -34,31 +43,50 @@ def command(
     store: Store,
     scan: bool,
     limit: int,
-    after: After,
+    after: After | Position,
+    order: Order | None,
+    count: bool,
     selection: Selection,
     include_payload: bool,
     keys: ReaderKeys,
     dry_run: bool,
     as_json: bool,
 ) -> None:
-    """List the records that carry an id or a value, oldest first, redacted.
+    """List the records that carry an id or a value, redacted.
 
     \b
     Examples:
       nats-sink query-lineage nats-sink.toml --field track_id --value TRACK-9001 --limit 25
       nats-sink query-lineage nats-sink.toml --where tenant=beta --where metadata.source.sensor_family=radar
       nats-sink query-lineage nats-sink.toml --field message_id --value evt-7 --include-payload --format json
+      nats-sink query-lineage nats-sink.toml --subject 'mission.>' --order newest --time stored --limit 5
     """
     if selection.takes_all:
         raise click.UsageError("Say what to find: --where, --field with --value, --subject, --since or --until.")
     if dry_run:
         return _print_plan(store, selection, limit, scan=scan, as_json=as_json)
+    if count and after:
+        raise click.UsageError("--count counts the whole answer. Leave out --after.")
+    if count:
+        return _print_count(store, selection, keys, scan=scan)
     require_known_stores(store, after)
     with store.reader() as reader, progress_bar("Searching", store) as progress:
         search, with_bodies = Search(reader, keys, progress), include_payload or keys.decrypt
-        page = page_of(search, selection, limit=limit, after=after, include_payload=with_bodies, use_index=not scan)
+        page = page_of(
+            search, selection, limit=limit, after=after, order=order, include_payload=with_bodies, use_index=not scan
+        )
     (print_json if as_json else _print)(page)
     return search.require_complete()
+
+
+def _print_count(store: Store, selection: Selection, keys: ReaderKeys, *, scan: bool) -> None:
+    with store.reader() as reader, progress_bar("Counting", store) as progress:
+        search = Search(reader, keys, progress)
+        count = sum(1 for _ in records_of(search.select(selection, use_index=not scan)))
+        if not count and any_erased_within(reader, selection):
+            say(_ERASED, color="yellow", err=True)
+    click.echo(count)
+    search.require_complete()
 
 
 def _print_plan(store: Store, selection: Selection, limit: int, *, scan: bool, as_json: bool) -> None:
@@ -93,3 +121,5 @@ def _print(page: dict[str, Any]) -> None:
         print_table(headings, rows)
     more = f" There are more: add --after {page['next']}" if page["has_more"] else ""
     say(f"{plural(len(rows), 'record')}.{more}")
+    if page.get("erased_in_window"):
+        say(_ERASED, color="yellow")

@@ -20,6 +20,7 @@ from nats_sinks.errors import CustodyError
 from nats_sinks.jetstream.blocking import BlockingConnection
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.records.envelope import Delivery
+from nats_sinks.store.several import require_every_store
 from nats_sinks.store.store import Store
 
 
@@ -69,6 +70,7 @@ def command(
     """
     if selection.takes_all and not from_dlq:
         raise click.UsageError("Say what to republish: --where, --subject, --since, --until or --from-dlq.")
+    require_every_store(store)
     config = store.config
     with ExitStack() as stack:
         nats = stack.enter_context(BlockingConnection(Connection(config.nats, reads_content=from_dlq)))

@@ -44,6 +44,12 @@ def within_reach(store: Store) -> Store:
     return union
 
 
+def require_every_store(store: Store) -> None:
+    """Refuse, within `despite_outages`, to do what must not rest on a partial answer."""
+    if store.out_of_reach:
+        raise CustodyError("Nothing was done. Bring every store back, or name one with --store.")
+
+
 @contextmanager
 def despite_outages(store: Store) -> Iterator[Store]:
     """Yield what is within reach. If that is not all, the end of the block raises, and names the rest."""

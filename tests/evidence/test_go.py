@@ -7,6 +7,7 @@ import pytest
 
 from tests.audit.offline import OfflineSite, tracked
 from tests.evidence.helpers import run, write
+from tests.handover.helpers import members
 
 GOPATH = Path("/usr/share/gocode")
 
@@ -36,3 +37,7 @@ def test_gos_sumdb_accepts_our_checkpoints_and_both_kinds_of_proof(checker, tmp_
 
     assert (done := check(bundle)).stdout == "21 5\n", done.stderr
     assert "invalid transparency proof" in check(bundle.replace("m-7", "m-8")).stderr
+
+    run(site, "package", "--subject", ">", "--checkpoint", kept, "-o", tmp_path / "case.zip")
+    bundles = [text for name, text in members(tmp_path / "case.zip").items() if name.startswith("proofs/")]
+    assert [check(text.decode()).stdout for text in bundles] == ["0 5\n", "21 0\n"]

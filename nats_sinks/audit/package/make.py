@@ -71,8 +71,9 @@ class _Archive:
 
 
 class Packager:
-    def __init__(self, store: Store, search: Search, selection: Selection, grounds: Sequence[str | None]) -> None:
-        """`grounds` are the authority and the reason."""
+    def __init__(
+        self, store: Store, search: Search, selection: Selection, *, authority: str | None, reason: str | None
+    ) -> None:
         self._search, self._selection, self._prover = search, selection, Prover(search.reader)
         self._artifact_files = {log: member.artifacts for member in store.members for log in member.storage.logs()}
         self._artifacts: set[str] = set()
@@ -82,8 +83,8 @@ class Packager:
         self.manifest = Manifest(
             made_at_ns=time.time_ns(),
             by=who(),
-            authority=grounds[0],
-            reason=grounds[1],
+            authority=authority,
+            reason=reason,
             question=selection.describe(),
             selection=selection,
             stores=[member.config.store_name for member in store.members],
