@@ -43,6 +43,8 @@ def test_the_commands_of_a_page_work_in_order(page, server, tmp_path):
         assert done.returncode == 0, f"{command}\n{done.stdout}{done.stderr}"
         if placed := re.search(r"Placed (hold-\w+)", done.stdout):
             stand_ins["hold-1a2b3c4d"] = placed[1]
+        if "--count" in command or "verify-proof case-12.zip" in command:
+            assert re.search(r"^41$|whole, with 41 records", done.stdout), done.stdout
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

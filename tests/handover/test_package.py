@@ -9,6 +9,7 @@ import sys
 import textwrap
 from base64 import b64decode
 from hashlib import sha256
+from pathlib import Path
 
 import pytest
 
@@ -19,6 +20,7 @@ from tests.admission.helpers import SECRET, key
 from tests.audit.offline import OfflineSite, snapshot, tracked
 from tests.evidence.helpers import ask, invoke, run, save, write
 from tests.handover.helpers import actions, check, members, zipped
+from tests.released.make import SIGNER
 from tests.retention.helpers import artifact_path, keep_artifacts, manifest
 from tests.routing.test_daemon import add_secret_store, drain, marked
 from tests.sql.test_schema import statements
@@ -197,3 +199,9 @@ def test_it_covers_every_store_or_is_refused(site):
     shutil.rmtree(site.config.stores["secret"].directory)
     assert not package(site, *EVERYTHING, name="part.zip", code=1).exists()
     assert "2 records" in check(site, package(site, *EVERYTHING, "--store", "default", name="part.zip"))
+
+
+def test_a_package_of_version_1_still_checks():
+    sample = Path(__file__).parents[1] / "released/package-v1/case.zip"
+    result = json.loads(invoke("verify-proof", sample, "--key", SIGNER.verifier, "--format", "json").stdout)
+    assert (result["records"], result["artifacts"], result["decrypted"], len(result["growth"])) == (4, 1, 1, 1)

@@ -2,12 +2,12 @@
 
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from hashlib import sha256
 from importlib.resources import files
 from typing import BinaryIO
-from zipfile import ZIP_DEFLATED, ZipFile, ZipInfo
+from zipfile import ZIP_DEFLATED, ZipFile
 
 import msgspec
 from msgspec.structs import replace
@@ -32,7 +32,7 @@ _BUNDLE_RECORDS = 1000
 _LISTED = 200
 _MAX_MARKINGS = 50
 _CHUNK_BYTES = 2**20
-_LEVEL = 1  # Of deflate. Higher ones take thrice as long, for a fifth less.
+_LEVEL = 1  # Deflate's fastest.
 
 
 class _Archive:
@@ -41,22 +41,15 @@ class _Archive:
     def __init__(self, archive: ZipFile) -> None:
         self._zip, self._digests = archive, bytearray()
 
-    def _entry(self, name: str) -> ZipInfo:
-        entry = ZipInfo(name, time.gmtime()[:6])
-        entry.compress_type, entry.external_attr = ZIP_DEFLATED, 0o100600 << 16
-        return entry
-
     def add(self, name: str, content: bytes) -> None:
-        self._zip.writestr(self._entry(name), content, compresslevel=_LEVEL)
+        self._zip.writestr(name, content)
         self._digests += f"{sha256(content).hexdigest()}  {name}\n".encode()
 
-    def add_file(self, name: str, source: BinaryIO) -> str:
-        """Copy a file of any size, and return its digest."""
-        entry, digest = self._entry(name), sha256()
-        entry.file_size = source.seek(0, 2)  # By this, zipfile knows whether it needs 64 bits.
-        source.seek(0)
-        with self._zip.open(entry, "w") as target:
-            for chunk in iter(partial(source.read, _CHUNK_BYTES), b""):
+    def add_stream(self, name: str, chunks: Iterable[bytes]) -> str:
+        """Add a file of any size, and return its digest."""
+        digest = sha256()
+        with self._zip.open(name, "w", force_zip64=True) as target:
+            for chunk in chunks:
                 target.write(chunk)
                 digest.update(chunk)
         self._digests += f"{digest.hexdigest()}  {name}\n".encode()
@@ -94,7 +87,7 @@ class Packager:
 
     def write(self, output: BinaryIO, spool: BinaryIO, signer: Signer, earlier_notes: Sequence[str]) -> str:
         """Write the package, and return its digest. `spool` holds the spreadsheet meanwhile."""
-        with ZipFile(output, "w") as zipped:
+        with ZipFile(output, "w", ZIP_DEFLATED, compresslevel=_LEVEL) as zipped:
             archive, sheet = _Archive(zipped), Spreadsheet(spool)
             if earlier_notes:
                 archive.add(f"{layout.PROOFS}growth.json", _text_of(self._prover.bundle({}, earlier_notes)))
@@ -102,7 +95,8 @@ class Packager:
             for number, group in enumerate(in_groups(rows, _BUNDLE_RECORDS), 1):
                 self._add(archive, sheet, f"{layout.PROOFS}{number:06d}.json", group)
             self._require_answer()
-            archive.add_file("records.csv", spool)
+            spool.seek(0)
+            archive.add_stream("records.csv", iter(partial(spool.read, _CHUNK_BYTES), b""))
             archive.add("report.html", self._report(signer).encode())
             archive.add("README.txt", files(__package__).joinpath("README.txt").read_bytes())
             archive.add(layout.MANIFEST, msgspec.json.format(encode(self.manifest), indent=2) + b"\n")
@@ -152,18 +146,13 @@ class Packager:
             return
         if (directory := self._artifact_files[ref.log]) is None:
             raise ConfigError(f"Record {ref} names an artifact, but the config has no section `artifacts`. Add it.")
-        path = directory.path(artifact.sha256)
         try:
-            with path.open("rb") as file:
-                fault = (
-                    None
-                    if archive.add_file(layout.ARTIFACTS + artifact.sha256, file) == artifact.sha256
-                    else "was changed"
-                )
+            digest = archive.add_stream(layout.ARTIFACTS + artifact.sha256, directory.chunks(artifact.sha256))
         except FileNotFoundError:
-            fault = "is missing"
-        if fault:
-            raise IntegrityError(f"The artifact of record {ref} {fault}: {path}. Restore it.")
+            digest = None
+        if digest != artifact.sha256:
+            fault = "was changed" if digest else "is missing"
+            raise IntegrityError(f"The artifact of record {ref} {fault}. Restore {directory.path(artifact.sha256)}.")
         self._artifacts.add(artifact.sha256)
         self.manifest.artifacts += 1
 
