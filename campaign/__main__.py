@@ -10,6 +10,8 @@ from typing import Any
 from campaign.faults import NAMES
 from campaign.losses.faults import ALL as LOSS_FAULTS
 from campaign.losses.run import run as run_losses
+from campaign.routes.faults import ALL as ROUTE_FAULTS
+from campaign.routes.run import run as run_routes
 from campaign.run import RETENTION_SHARES, Settings, run
 from campaign.soak import soak
 from campaign.verdict import COUNTS
@@ -29,7 +31,10 @@ def _arguments() -> argparse.Namespace:
     losing = commands.add_parser("losses", help="lose messages, then compare what is reported with the truth")
     losing.add_argument("--faults", type=int, default=220)
     losing.add_argument("--only", action="append", default=[], choices=list(LOSS_FAULTS), help="just these; repeatable")
-    for command in campaign, soaking, losing:
+    routing = commands.add_parser("routes", help="change the routes among faults, then look where each message is")
+    routing.add_argument("--faults", type=int, default=40)
+    routing.add_argument("--only", action="append", default=[], choices=list(ROUTE_FAULTS), help="just these")
+    for command in campaign, soaking, losing, routing:
         command.add_argument("--seed", type=int, default=1)
         command.add_argument("--store", choices=["file", "postgres", "both"], default="both")
         command.add_argument("--logs", type=Path, help="keep the daemons' and servers' logs in this directory")
@@ -73,6 +78,8 @@ def main() -> int:
         result = soak(arguments.seed, arguments.minutes, stores, arguments.logs)
     elif arguments.command == "losses":
         result = run_losses(arguments.seed, arguments.faults, stores, arguments.only, arguments.logs)
+    elif arguments.command == "routes":
+        result = run_routes(arguments.seed, arguments.faults, stores, arguments.only, arguments.logs)
     else:
         settings = Settings(
             seed=arguments.seed,

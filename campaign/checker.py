@@ -7,9 +7,10 @@ from array import array
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import Protocol
 
 from campaign.messages import MARK, Messages
-from campaign.stored import Segments, Tables, decode_record
+from campaign.stored import decode_record
 
 FAILURES = ("lost", "doubled", "altered", "misjudged", "unread")
 _EXAMPLES = 5
@@ -27,6 +28,11 @@ class Evidence:
     """By sequence: whether a daemon ever sent an ACK for it."""
     drained: bool
     """Whether the consumer had nothing more to give at the end."""
+    kind: type[Messages] = Messages
+
+
+class Records(Protocol):
+    def lines(self) -> Iterable[bytes]: ...
 
 
 @dataclass
@@ -40,7 +46,7 @@ class Findings:
             self.examples.append(f"{kind}: {example}")
 
 
-def check(evidence: Evidence, store: Segments | Tables) -> Findings:
+def check(evidence: Evidence, store: Records) -> Findings:
     findings = Findings()
     stored = _compare(evidence, store.lines(), findings)
     for number, sequence in enumerate(evidence.sequences):
@@ -53,7 +59,7 @@ def check(evidence: Evidence, store: Segments | Tables) -> Findings:
 
 def _compare(evidence: Evidence, lines: Iterable[bytes], findings: Findings) -> "array[int]":
     """Returns the sequence that each number is stored under, or 0."""
-    messages, stored = Messages(evidence.seed, evidence.stream), array("Q", [0]) * len(evidence.sequences)
+    messages, stored = evidence.kind(evidence.seed, evidence.stream), array("Q", [0]) * len(evidence.sequences)
     for line in lines:
         findings.counts["records"] += 1
         try:

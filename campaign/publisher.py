@@ -18,9 +18,9 @@ _ANSWER = re.compile(rb'MSG \S+\.([0-9]+) 1 [0-9 ]+\r\n(?:\{"stream":"\w+", ?"se
 class Publisher(threading.Thread):
     """Never sends a number twice, so that a second record of one is never the publisher's doing."""
 
-    def __init__(self, ports: list[int], seed: int, stream: str) -> None:
+    def __init__(self, ports: list[int], seed: int, stream: str, kind: type[Messages] = Messages) -> None:
         super().__init__(daemon=True)
-        self._ports, self._messages, self._inbox = ports, Messages(seed, stream), b"receipts." + stream.encode()
+        self._ports, self._messages, self._inbox = ports, kind(seed, stream), b"receipts." + stream.encode()
         self.sequences = array("Q")
         self.confirmed = 0
         self.target = 0

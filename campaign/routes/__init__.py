@@ -1,0 +1,1 @@
+"""Faults while the routes change: `python -m campaign routes`."""
