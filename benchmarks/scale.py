@@ -85,14 +85,14 @@ def _compare(jobs: list[Job], rounds: int) -> dict[str, Figures]:
         for job in jobs:
             server = stack.enter_context(NatsServer(drain.prepare(job.directory, job.shape, 0, _SIZE, job.earlier)))
             works.append(_work(replace(job, port=server.port)))
-            for name, command in works[-1].items():  # These make the consumer, and read what later runs remember.
-                first = commands.run(name, command, job.directory)
-                click.echo(f"{job.directory.name}, first {name}: {report.describe(first)}", err=True)
         os.sync()
         table = {}
         for name in works[0]:
-            pairs = [[commands.run(name, work[name], jobs[0].directory) for work in works] for _ in range(rounds)]
-            table[name] = report.median([_figures(smaller, larger) for smaller, larger in pairs])
+            # The first pair does not count. It makes the consumer, or reads what later runs remember.
+            pairs = [[commands.run(name, work[name], jobs[0].directory) for work in works] for _ in range(1 + rounds)]
+            first, *later = (_figures(smaller, larger) for smaller, larger in pairs)
+            table[name] = report.median(later)
+            click.echo(f"{name}, first: {report.describe(first)}; then: {report.describe(table[name])}", err=True)
     return table
 
 
