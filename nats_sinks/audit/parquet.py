@@ -1,8 +1,10 @@
 """Records as Parquet files, in a folder for each day of JetStream's time."""
 
+from array import array
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
@@ -20,7 +22,7 @@ except ImportError:
     raise missing_extra("parquet", "pyarrow", "--format parquet needs a library") from None
 
 _DAY_NS = 86_400 * 10**9
-_GROUP = 1024
+_GROUP = 512
 _ROW_GROUP_BYTES = 2**24
 _MAX_OPEN_FILES = 16
 
@@ -31,13 +33,21 @@ _TEXTS = (
 _NUMBERS = ("log_index", "stream_sequence", "payload_size")
 _TIMES = ("created_at", "jetstream_at", "stored_at")
 _JSON = ("mission_metadata", "payload")
-# Dictionaries and statistics of content would cost much time, and serve no query.
-_CONTENT = ("headers", "payload_sha256", "lineage", *_JSON)
+# On other columns, dictionaries would double the time of writing, and statistics would serve no query.
+_FEW_VALUES = ["log", "status", "reason", "stream", "subject", "classification", "priority", "labels", "payload_format"]
+_SEARCHED = [*_FEW_VALUES, "message_id", *_NUMBERS, *_TIMES, *(f"{name}_ns" for name in _TIMES)]
 
 
-def _json_texts(column: list[Any]) -> Any:
-    """Give JSON as it is stored. A JSON null becomes SQL's."""
-    return pa.array([None if text == b"null" else text for text in map(encode, column)], pa.string())
+def _json_texts(texts: list[Any]) -> Any:
+    """Take JSON as it is stored. A JSON null becomes SQL's."""
+    sizes = [len(text or b"null") for text in texts]
+    if len(b"null") in sizes:
+        return pa.array(
+            [None if text == b"null" else text for text in (bytes(each or b"null") for each in texts)], pa.string()
+        )
+    # One copy for the whole column, in place of one for each row.
+    offsets = array("i", accumulate(sizes, initial=0))
+    return pa.StringArray.from_buffers(len(texts), pa.py_buffer(offsets), pa.py_buffer(b"".join(texts)))
 
 
 def _batch(columns: Columns) -> Any:
@@ -49,7 +59,8 @@ def _batch(columns: Columns) -> Any:
         arrays[name] = pa.array([at and at // 1000 for at in times], pa.int64()).view(pa.timestamp("us", "UTC"))
         arrays[f"{name}_ns"] = pa.array(times, pa.int64())
     arrays |= {name: pa.array(columns[name], pa.string()) for name in _TEXTS}
-    arrays |= {name: _json_texts(columns[name]) for name in ("lineage", *_JSON)}
+    arrays |= {name: _json_texts(columns[name]) for name in _JSON}
+    arrays["lineage"] = _json_texts(list(map(encode, columns["lineage"])))
     return pa.record_batch(arrays)
 
 
@@ -83,8 +94,7 @@ class _Files:
         path = folder / f"part-{self._made:05d}.parquet"
         open(path, "xb", opener=open_private).close()
         file = pa.OSFile(bytes(path), "wb")
-        short = [name for name in schema.names if name not in _CONTENT]
-        return pq.ParquetWriter(file, schema, use_dictionary=short, write_statistics=short), file
+        return pq.ParquetWriter(file, schema, use_dictionary=_FEW_VALUES, write_statistics=_SEARCHED), file
 
     def _close(self, day: int) -> None:
         for each in self._open.pop(day):

@@ -28,6 +28,8 @@ def command(file: Path, trusted: list[Verifier], packager_key: list[Verifier] | 
         with file.open("rb") as opened:
             # A look that leaves the bytes there, as the file may be a pipe.
             if is_package := opened.peek(2).startswith(b"PK") or file.suffix.lower() == ".zip":
+                if not opened.seekable():
+                    raise click.UsageError("A package cannot be read from a pipe. Save it, and name the file.")
                 result = check_package(opened, trusted, packager_key or trusted)
             elif packager_key:
                 raise click.UsageError(f"--packager-key is for a package, and {file} is no zip file.")

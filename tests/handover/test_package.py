@@ -24,7 +24,7 @@ from tests.released.make import SIGNER
 from tests.retention.helpers import artifact_path, keep_artifacts, manifest
 from tests.routing.test_daemon import add_secret_store, drain, marked
 from tests.sql.test_schema import statements
-from tests.support.site import message
+from tests.support.site import cli, message
 
 OBJECT = b"\x00 the raw capture"
 EVERYTHING = "--subject", ">"
@@ -107,6 +107,7 @@ def test_removing_changing_or_adding_anything_fails(case):
     assert "twice" in check(case, zipped(changed, [("report.html", b"forged"), *files.items()]), code=1)
     assert "comment" in check(case, zipped(changed, files.items(), b"Approved"), code=1)
     whole = path.read_bytes()
+    assert "pipe" in cli("verify-proof", "/dev/stdin", "--key", case.state / "signing.pub", input="PK", code=2).stderr
     for broken in b"", whole[: len(whole) // 2], whole[:100] + bytes(50) + whole[150:]:
         changed.write_bytes(broken)
         assert "FAILED" in check(case, changed, code=1)
@@ -205,3 +206,10 @@ def test_a_package_of_version_1_still_checks():
     sample = Path(__file__).parents[1] / "released/package-v1/case.zip"
     result = json.loads(invoke("verify-proof", sample, "--key", SIGNER.verifier, "--format", "json").stdout)
     assert (result["records"], result["artifacts"], result["decrypted"], len(result["growth"])) == (4, 1, 1, 1)
+
+
+def test_a_database_gives_proofs_while_it_is_being_searched(sql_site, monkeypatch):
+    monkeypatch.setattr("nats_sinks.audit.package.make._BUNDLE_RECORDS", 100)
+    write(sql_site.config, tracked(700), batch=90)
+    assert "700 records" in check(sql_site, package(sql_site, "--since", "2020-01-01"))
+    assert "234 records" in check(sql_site, package(sql_site, "--where", "track_id=T-1", name="track.zip"))

@@ -137,3 +137,15 @@ def test_a_message_with_no_reply_subject_is_not_acknowledged(site):
 
     asyncio.run(main())
     assert [each.replies for each in counted] == [[reply]]
+
+
+def test_republish_names_a_denied_prefix_and_takes_turns_with_the_daemon(site):
+    site.add_stream("REPLAY", ["replay.>"])
+    site.drain(numbered(3))
+    arguments = "--subject", ">", "--to", "replay"
+    permit(site, {"publish": {"deny": ["replay.>", "$JS.API.STREAM.NAMES"]}})
+    assert "grant replay.>" in site.cli("republish", *arguments, code=1).stderr
+    permit(site, {"publish": {"deny": ["$JS.API.STREAM.NAMES"]}})
+    site.start()
+    assert "Entered in the log" in site.cli("republish", *arguments).stderr
+    assert len(site.stream_messages("REPLAY")) == 3
