@@ -1,16 +1,12 @@
 """The functions of the public API that have no other home. Import them from `nats_sinks`."""
 
-import hmac
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cache
-from hashlib import sha256
 from typing import Literal, get_args
-
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
 
 from nats_sinks.admission.normalize import Normalizer
 from nats_sinks.admission.routes import Router
-from nats_sinks.admission.signatures import signed_bytes, statement
+from nats_sinks.admission.signatures import signature_headers
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.search import Search, records_of
 from nats_sinks.audit.selection import Selection
@@ -19,7 +15,7 @@ from nats_sinks.config.model import Config
 from nats_sinks.config.protection import SignedField
 from nats_sinks.errors import ConfigError, CustodyError
 from nats_sinks.jetstream.messages import as_delivered, make_message
-from nats_sinks.ledger.note import Verifier, base64_text
+from nats_sinks.ledger.note import Verifier
 from nats_sinks.ledger.receipt import Receipt, open_receipt
 from nats_sinks.records.envelope import NatsEnvelope
 from nats_sinks.records.record import Record, Status
@@ -70,11 +66,7 @@ def sign_message(
     envelope = read_envelope(subject, body, headers, config=config)
     if envelope.rejection:
         raise ValueError(f"the message would be quarantined: {envelope.rejection}")
-    data = signed_bytes(statement(envelope, sha256(body).hexdigest(), algorithm, key_id, signed_fields))
-    is_hmac = algorithm == "hmac-sha256"
-    signature = hmac.digest(key, data, "sha256") if is_hmac else Ed25519PrivateKey.from_private_bytes(key).sign(data)
-    parts = {"Algorithm": algorithm, "Key-Id": key_id, "Signature": base64_text(signature)}
-    added = {f"Nats-Sinks-Authenticity-{name}": value for name, value in parts.items()}
+    added = dict(signature_headers(envelope, key, algorithm, key_id, signed_fields))
     replaced = {name.lower() for name in added}  # An earlier signature may be spelt in another case.
     return {name: value for name, value in (headers or {}).items() if name.lower() not in replaced} | added
 

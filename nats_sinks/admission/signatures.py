@@ -2,19 +2,24 @@
 
 import hmac
 import json
-from base64 import b64decode
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterable
+from hashlib import sha256
 from typing import Any, NamedTuple
 
 import msgspec
 from cryptography.exceptions import InvalidSignature
-from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PublicKey
+from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 
 from nats_sinks.common import subjects
 from nats_sinks.common.strictjson import decode
 from nats_sinks.config.protection import AuthenticityConfig, SignatureRule
 from nats_sinks.records.envelope import NatsEnvelope
 from nats_sinks.records.record import Verified
+
+Pairs = list[tuple[str, str]]
+
+HMAC_KEY_SIZES = range(16, 4097)
 
 _encode_sorted = msgspec.json.Encoder(order="sorted").encode
 
@@ -41,6 +46,29 @@ def signed_bytes(statement: dict[str, Any]) -> bytes:
     return json.dumps(statement, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
 
 
+def signature_headers(envelope: NatsEnvelope, key: bytes, algorithm: str, key_id: str, fields: Iterable[str]) -> Pairs:
+    """Sign a message as a publisher does. An Ed25519 `key` is the private one."""
+    data = signed_bytes(statement(envelope, sha256(envelope.delivery.body).hexdigest(), algorithm, key_id, fields))
+    is_hmac = algorithm == "hmac-sha256"
+    signature = hmac.digest(key, data, "sha256") if is_hmac else Ed25519PrivateKey.from_private_bytes(key).sign(data)
+    parts = {"Algorithm": algorithm, "Key-Id": key_id, "Signature": b64encode(signature).decode()}
+    return [(f"Nats-Sinks-Authenticity-{name}", value) for name, value in parts.items()]
+
+
+def rules_for(config: AuthenticityConfig, subject: str) -> list[SignatureRule]:
+    return [rule for rule in config.rules if config.enabled and subjects.matches(rule.subject, subject)]
+
+
+def expected_statement(config: AuthenticityConfig, envelope: NatsEnvelope) -> str | None:
+    """Return what the message should have signed: under the rule that it names, or else its subject's first."""
+    rules = rules_for(config, envelope.subject)
+    named = [rule for rule in rules if rule.key_id == envelope.known_headers.get("signature_key_id")]
+    for rule in named or rules:
+        digest = sha256(envelope.delivery.body).hexdigest()
+        return signed_bytes(statement(envelope, digest, rule.algorithm, rule.key_id or "", rule.signed_fields)).decode()
+    return None
+
+
 class _Key(NamedTuple):
     subject: str
     verified: Verified
@@ -50,7 +78,7 @@ class _Key(NamedTuple):
 def _key(rule: SignatureRule) -> _Key:
     verified = Verified(rule.algorithm, rule.key_id or "", tuple(dict.fromkeys(rule.signed_fields)))
     if rule.algorithm == "hmac-sha256":
-        keyed = hmac.new(rule.key("message_authenticity", range(16, 4097)), digestmod="sha256")
+        keyed = hmac.new(rule.key("message_authenticity", HMAC_KEY_SIZES), digestmod="sha256")
 
         def accepts(signature: bytes, data: bytes) -> bool:
             state = keyed.copy()

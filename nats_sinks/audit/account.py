@@ -17,6 +17,7 @@ from nats_sinks.accounting.tail import Tail
 from nats_sinks.common import ranges
 from nats_sinks.common.ranges import Range
 from nats_sinks.config.model import Config
+from nats_sinks.config.transport import NatsConfig
 from nats_sinks.errors import CustodyError, IntegrityError, StoreUnavailable
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
@@ -88,7 +89,7 @@ def take_account(store: Store, *, offline: bool = False, until_ns: int = END) ->
     reader.finish()  # What is wrong with the store is said before the server is waited for.
     history = History(reader)
     account, absent = Account(reader, history, []), store.out_of_reach or _left_out(store)
-    for config in store.config.by_source():
+    for config in _sources(store.config, history):
         generation = history.current(reader, config.nats.stream, config.nats.consumer, config.filters)
         is_whole = bool(generation and until_ns <= generation.mark.at_ns and not absent)
         account.sources.append(SourceAccount(config, generation, is_whole=is_whole))
@@ -109,6 +110,14 @@ def take_account(store: Store, *, offline: bool = False, until_ns: int = END) ->
     account.unrecorded = [*_holes_of_version_1(account), *beyond]
     account.losses = history.with_acceptance([*history.losses(account.reader), *account.unrecorded])
     return account
+
+
+def _sources(config: Config, history: History) -> list[Config]:
+    """Return the config of each source. Without a config file, the logs say which there are."""
+    if not config.is_made_up:
+        return config.by_source()
+    names = dict.fromkeys((each.stream, each.source["consumer"]) for each in history.generations if not each.successor)
+    return [config.model_copy(update={"nats": NatsConfig(stream=stream, consumer=name)}) for stream, name in names]
 
 
 def _left_out(store: Store) -> list[str]:

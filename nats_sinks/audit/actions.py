@@ -43,6 +43,8 @@ def enter(store: Store, notice: Notice) -> Ref:
     """Commit a notice. Raises CustodyError or OSError, having changed nothing, where this login may not write."""
     if store.is_copy:
         raise CustodyError("A copy is never written.")
+    if store.config.is_made_up:
+        raise CustodyError("A store that is named by its directory is only read.")
     if store.state.signer() is None:
         raise CustodyError(f"There is no signing key at {store.state.key_file}.")
     store.log.probe()

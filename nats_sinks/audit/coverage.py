@@ -94,7 +94,7 @@ def coverage(
     """
     is_period = since_ns is not None or until_ns is not None
     since, until = -END if since_ns is None else since_ns, END if until_ns is None else until_ns
-    keys = keys or ReaderKeys(config)
+    keys, offline = keys or ReaderKeys(config), offline or config.is_made_up
     with with_the_others(store) as whole:
         account, is_all = take_account(whole, offline=offline, until_ns=until), whole is store
         tally = _Tally(Rereader(config, keys) if keys.decrypt else None, account.sources)

@@ -4,13 +4,14 @@ from typing import Any, BinaryIO
 import click
 
 from nats_sinks.admission.routes import Router
+from nats_sinks.admission.signatures import expected_statement
 from nats_sinks.audit.retention.schedule import Schedule
 from nats_sinks.cli.options import TEXT, with_config, with_format
 from nats_sinks.cli.output import plural, print_json, say
 from nats_sinks.config.base import read_text
 from nats_sinks.config.model import Config
 from nats_sinks.jetstream.messages import as_delivered, make_message
-from nats_sinks.records.record import Record
+from nats_sinks.records.envelope import Delivery
 from nats_sinks.testing.events import one_line, read_events
 from nats_sinks.testing.synthetic import SUBJECT_ROOT
 
@@ -69,9 +70,7 @@ def command(
                 "Write a header as 'Name: value' on one line, and a subject without spaces."
             ) from None
     router, schedule = Router(config), Schedule(config.retention)
-    verdicts = [
-        _verdict(config, schedule, *router.admit(as_delivered(each)), each.subject.decode()) for each in messages
-    ]
+    verdicts = [_verdict(config, schedule, router, as_delivered(each)) for each in messages]
     if as_json:
         print_json(verdicts[0] if len(verdicts) == 1 else verdicts)
     else:
@@ -79,12 +78,18 @@ def command(
     raise SystemExit(any(verdict["status"] != "stored" for verdict in verdicts))
 
 
-def _verdict(config: Config, schedule: Schedule, store: str, record: Record, subject: str) -> dict[str, Any]:
+def _verdict(config: Config, schedule: Schedule, router: Router, delivery: Delivery) -> dict[str, Any]:
+    subject = delivery.subject.decode()
     if not (sources := [source.source_name for source in config.by_source() if source.takes(subject)]):
         filters = ", ".join(pattern for source in config.by_source() for pattern in source.filters)
         detail = f"the {'consumers take' if config.sources else 'consumer takes'} only {filters}"
         return {"status": "ignored", "reason": "outside_filter", "detail": detail, "subject": subject}
+    store, record = router.admit(delivery)
     rule = schedule.rule_for(record)
+    signing = {}
+    if record.reason and record.reason.startswith("signature_"):
+        envelope = router.admissions[0].normalizer.envelope(delivery)
+        signing["statement"] = expected_statement(config.message_authenticity, envelope)
     return {
         "status": record.status,
         "reason": record.reason,
@@ -104,6 +109,7 @@ def _verdict(config: Config, schedule: Schedule, store: str, record: Record, sub
         "identity": "a repeat would be a duplicate or a collision" if record.identities else None,
         "artifact": "its object must be in the bucket" if record.artifact else None,
         "kept": rule.keep if rule else "forever",
+        **signing,
     }
 
 
@@ -114,6 +120,9 @@ def _print(verdicts: list[dict[str, Any]]) -> None:
         which = f"Event {number}" if len(verdicts) > 1 else "It"
         where = f" in {verdict['store']}" if "store" in verdict else ""
         say(f"{which} would be {verdict['status']}{where}{flags}{why}.", color="red" if why else "green")
+        if statement := verdict.pop("statement", None):
+            say("  It should have signed exactly these bytes:")
+            say(f"  {statement}")
     if len(verdicts) > 1:
         return say(
             f"{plural(sum(bool(each['reason']) for each in verdicts), 'event')} of {len(verdicts)} would not be stored."

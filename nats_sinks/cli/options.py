@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +13,7 @@ from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.common.logs import configure_logging
 from nats_sinks.common.times import parse_age, parse_time
 from nats_sinks.config.base import checked_pattern
-from nats_sinks.config.load import load_config
+from nats_sinks.config.load import config_of_directory, load_config
 from nats_sinks.config.model import Config
 from nats_sinks.errors import ConfigError
 from nats_sinks.ledger.note import Verifier
@@ -71,18 +71,24 @@ TEXT = Parsed("text", lambda text: text.encode().decode(), "text in UTF-8")
 WORDS = Parsed("text", _words, "some text, of up to 2,000 bytes")
 
 
-def with_config(function: Command) -> Command:
+def with_config(function: Command, *, or_directory: bool = False) -> Command:
     """Add the CONFIG argument, and pass the loaded config first."""
 
     @click.argument("config_file", metavar="CONFIG", type=click.Path(path_type=Path, readable=False))
     @wraps(function)
     def command(config_file: Path, **options: Any) -> None:
-        config = load_config(config_file)
+        is_directory = or_directory and config_file.is_dir()
+        config = config_of_directory(config_file) if is_directory else load_config(config_file)
         configure_logging(config.logging.level, config.logging.format)
         click.get_current_context().meta["json_logs"] = config.logging.format == "json"
         function(config, **options)
 
     return command
+
+
+def require_config_file(config: Config, needed: str) -> None:
+    if config.is_made_up:
+        raise click.BadParameter(f"a directory does not give {needed}. Name a config file.", param_hint="CONFIG")
 
 
 with_store_name = click.option(
@@ -109,7 +115,7 @@ def was_store_named() -> bool:
 
 
 def _with_open_store(function: Command, *, writes: bool) -> Command:
-    @with_config
+    @partial(with_config, or_directory=not writes)
     @with_store_name
     @wraps(function)
     def command(config: Config, store_name: str | None, **options: Any) -> None:
@@ -128,7 +134,10 @@ def with_store(function: Command) -> Command:
 
 
 def with_each_store_to_read(function: Command) -> Command:
-    """Do as `with_store`, and add --key and --copy, which say what the store is checked against."""
+    """Do as `with_store`, and add --key and --copy, which say what the store is checked against.
+
+    CONFIG may also be a file store's directory.
+    """
 
     @with_public_keys()
     @click.option("--copy", "is_copy", is_flag=True, help="This is a copy, so it may be behind the state directory.")
@@ -170,6 +179,8 @@ def with_decrypt(function: Command) -> Command:
     @click.option("--decrypt", is_flag=True, help="Read encrypted bodies, with the config's keys.")
     @wraps(function)
     def command(store: Store, decrypt: bool, **options: Any) -> None:
+        if decrypt:
+            require_config_file(store.config, "the keys to decrypt with")
         function(store, keys=ReaderKeys(store.config, decrypt=decrypt), **options)
 
     return command

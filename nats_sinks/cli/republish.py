@@ -12,7 +12,7 @@ from nats_sinks.audit.republish.target import Target
 from nats_sinks.audit.search import Search
 from nats_sinks.audit.selection import Selection
 from nats_sinks.cli.entering import enter, enter_in_each, with_grounds
-from nats_sinks.cli.options import RATE, Parsed, require_some_key, with_format, with_store_to_read
+from nats_sinks.cli.options import RATE, Parsed, require_config_file, require_some_key, with_format, with_store_to_read
 from nats_sinks.cli.output import plural, print_json, progress_bar, say
 from nats_sinks.cli.selecting import with_selection
 from nats_sinks.common import subjects
@@ -70,6 +70,7 @@ def command(
     """
     if selection.takes_all and not from_dlq:
         raise click.UsageError("Say what to republish: --where, --subject, --since, --until or --from-dlq.")
+    require_config_file(store.config, "the server to publish to")
     require_every_store(store)
     config = store.config
     with ExitStack() as stack:

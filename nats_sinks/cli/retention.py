@@ -7,7 +7,7 @@ from nats_sinks.audit import incremental
 from nats_sinks.audit.retention import erasure
 from nats_sinks.audit.retention.plan import Fate, plan
 from nats_sinks.cli import erasing
-from nats_sinks.cli.options import with_each_store_to_read, with_format, with_store
+from nats_sinks.cli.options import require_config_file, with_each_store_to_read, with_format, with_store
 from nats_sinks.cli.output import plural, print_table, progress_bar, say
 from nats_sinks.cli.sweep import Emit, Sweep, in_each_store
 from nats_sinks.store.store import Store
@@ -61,6 +61,7 @@ def _what_verifies(result: erasure.Result) -> str:
 @with_format
 def plan_(store: Store, as_json: bool) -> None:
     """Count what would be erased. It changes nothing."""
+    require_config_file(store.config, "the retention rules")
     in_each_store(store, partial(_plan, as_json=as_json), as_json=as_json)
 
 

@@ -5,6 +5,7 @@ import click
 
 from nats_sinks.audit.status import status
 from nats_sinks.cli.options import (
+    require_config_file,
     with_each_store_to_read,
     with_format,
 )
@@ -35,6 +36,7 @@ def command(store: Store, as_json: bool) -> None:
     Example:
       nats-sink status nats-sink.toml
     """
+    require_config_file(store.config, "the server to ask")
     found = status(store.config, store)
     if as_json:
         print_json(found)

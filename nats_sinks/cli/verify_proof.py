@@ -8,6 +8,7 @@ from nats_sinks.audit.package.check import check_package
 from nats_sinks.cli.options import KEY, with_format, with_public_keys
 from nats_sinks.cli.output import plural, print_json, print_table, say
 from nats_sinks.common.times import format_time
+from nats_sinks.config.base import refuse_utf16
 from nats_sinks.ledger.note import Verifier
 
 
@@ -36,6 +37,7 @@ def command(file: Path, trusted: list[Verifier], packager_key: list[Verifier] | 
             elif len(data := opened.read(MAX_BUNDLE_BYTES + 1)) > MAX_BUNDLE_BYTES:
                 raise ValueError(f"it is larger than {MAX_BUNDLE_BYTES} bytes, which no proof bundle is")
             else:
+                refuse_utf16(data, str(file))
                 result = check_bundle(parse_bundle(data.decode("utf-8-sig")), trusted)
     except ValueError as error:
         print_json({"ok": False, "fault": str(error)}) if as_json else say(f"FAILED: {error}.", color="red")

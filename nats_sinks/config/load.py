@@ -27,6 +27,8 @@ _OVERRIDES = {
 def load_config(path: str | Path) -> Config:
     """Read JSON or TOML, then apply the NATS_SINKS_* environment variables."""
     path = Path(path)
+    if path.is_dir():
+        raise ConfigError(f"{path} is a directory, and this needs a config file. `nats-sink init` writes one.")
     data = _parse(path)
     for variable, (name, key) in _OVERRIDES.items():
         if (value := os.environ.get(variable)) and isinstance(section := data.setdefault(name, {}), dict):
@@ -37,6 +39,11 @@ def load_config(path: str | Path) -> Config:
         return config_from(data, path.absolute().parent)
     except ConfigError as error:
         raise ConfigError("\n".join(f"{path}: {line}" for line in str(error).split("\n"))) from None
+
+
+def config_of_directory(directory: Path) -> Config:
+    """Stand in for the config of a file store, for reading it."""
+    return Config.around(sink_options({"type": "file", "directory": str(directory.absolute())}, {}, "sink"))
 
 
 def config_from(data: dict[str, Any], directory: Path | None = None) -> Config:

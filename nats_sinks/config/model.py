@@ -122,6 +122,19 @@ class Config(Section):
 
     _whole: "Config | None" = PrivateAttr(default=None)
     _store_name: str = PrivateAttr(default=DEFAULT_STORE)
+    _is_made_up: bool = PrivateAttr(default=False)
+
+    @classmethod
+    def around(cls, sink: SinkOptions) -> Self:
+        """Make up a config for someone who has only a store."""
+        config = cls(nats=NatsConfig(stream="unknown", consumer="unknown"), sink=sink)
+        config._is_made_up = True
+        return config
+
+    @property
+    def is_made_up(self) -> bool:
+        """Whether only the store is known: no server, source, key or rule."""
+        return self._is_made_up
 
     @property
     def whole(self) -> "Config":

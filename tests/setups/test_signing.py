@@ -16,7 +16,7 @@ import pytest
 from nats_sinks import read_envelope, read_records, sign_message
 from nats_sinks.admission.signatures import signed_bytes, statement
 from nats_sinks.config.protection import SignedField
-from tests.evidence.helpers import invoke
+from tests.evidence.helpers import invoke, run
 from tests.identity.helpers import drain
 from tests.support.site import METADATA, message, shared_data
 
@@ -110,3 +110,26 @@ def test_one_validate_names_every_change_that_the_configs_of_nats_sinks_need(sit
         assert [each.reason for each in records] == [None] * 7 + ["signature_invalid" if root == "harbor" else None]
     assert records[6].signature.key_id == "sample-hmac-1"
     assert [each.stream_sequence for each in records if each.payload_format == "encrypted"] == [5, 6, 8]
+
+
+@pytest.mark.parametrize("algorithm", ["hmac-sha256", "ed25519"])
+def test_synth_signs_and_check_event_shows_what_it_expected(site, algorithm):
+    options = []
+    if algorithm == "ed25519":
+        from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey
+
+        public = Ed25519PrivateKey.from_private_bytes(KEY).public_key().public_bytes_raw()
+        require_signatures(site, RULE | {"algorithm": algorithm, "key_b64": base64.b64encode(public).decode()})
+        assert "--key-file" in run(site, "synth", "--sign", code=2).output
+        (private := site.directory / "private.key").write_text(KEY_B64 + "\n")
+        options = ["--key-file", private]
+    else:
+        require_signatures(site)
+    run(site, "synth", "--count", "5", "--sign", *options)
+    drain(site, [])
+    assert [each.signature.algorithm for each in read_records(site.config)] == [algorithm] * 5
+
+    parts = {"Algorithm": algorithm, "Key-Id": "buoy-1", "Signature": "AAAA"}
+    wrong = [word for name, value in parts.items() for word in ("-H", f"Nats-Sinks-Authenticity-{name}: {value}")]
+    output = run(site, "check-event", "--subject", "mission.a", "--metadata", '{"n":1.50}', *wrong, code=1).output
+    assert vector("mission.a", {METADATA: '{"n":1.5}'}, "")["statement"].replace("hmac-sha256", algorithm) in output

@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from nats_sinks.audit.coverage import coverage
@@ -86,6 +87,8 @@ def gather(
 ) -> Facts:
     streams = ", ".join(dict.fromkeys(source.nats.stream for source in config.by_source()))
     about = f"{streams}, store {config.store_name}" if config.whole is not config else streams
+    if config.is_made_up:
+        about = Path(store.describe()).name
     facts = Facts(about, time.time_ns(), show_values, verification, out_of_reach=store.out_of_reach)
     books: dict[str, Book] = {}
     judges: dict[str, Judge] = {}
