@@ -42,6 +42,10 @@ class Denied(NatsUnavailable):
     """The server's permissions do not allow a request. Someone may grant it later."""
 
 
+class LeftBehind(CustodyError):
+    """A drain has stored its messages, and a follower or a bucket lacks some."""
+
+
 class IntegrityError(CustodyError):
     """The store contradicts its evidence. The daemon stops rather than sign over it."""
 

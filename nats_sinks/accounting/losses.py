@@ -4,6 +4,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from nats_sinks.accounting.generations import line_of
 from nats_sinks.common import ranges
 from nats_sinks.common.ranges import Range
 from nats_sinks.records.record import Notice
@@ -86,6 +87,30 @@ def split_by_acceptance(loss: Loss, notices: Iterable[Notice]) -> Iterator[Loss]
     yield loss
 
 
+def count_once(losses: Iterable[Loss]) -> int:
+    """Count their messages. Two sources on one stream can each name a sequence, as neither knows whose it was."""
+    by_generation: dict[str, list[Loss]] = {}
+    for loss in losses:
+        by_generation.setdefault(loss.generation, []).append(loss)
+    counted: list[Loss] = []
+    for own in by_generation.values():
+        after_ns, before_ns = min(loss.after_ns for loss in own), max(loss.before_ns for loss in own)
+        sequences = ranges.merge(span for loss in own for span in loss.sequences)
+        whole = replace(own[0], sequences=sequences, after_ns=after_ns, before_ns=before_ns)
+        for other in counted:
+            is_other_source = other.stream == whole.stream and line_of(other.generation) != line_of(whole.generation)
+            if is_other_source and other.overlaps(after_ns, before_ns):
+                whole = whole.without(other.sequences)
+        counted.append(whole)
+    return sum(loss.count for loss in counted)
+
+
+def count_possible(losses: list[Loss]) -> int:
+    """Count the messages that may be lost, besides those that surely are."""
+    return count_once(losses) - count_once(loss for loss in losses if loss.exact)
+
+
 def unaccepted_count(losses: Iterable[Loss]) -> int:
     """Count the messages that may be lost and that nobody has accepted. An unknown end counts as one."""
-    return sum(loss.count or 1 for loss in losses if not loss.accepted)
+    unaccepted = [loss for loss in losses if not loss.accepted]
+    return count_once(unaccepted) + sum(not loss.count for loss in unaccepted)

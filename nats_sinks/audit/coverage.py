@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from nats_sinks.accounting.generations import Generation, line_of
-from nats_sinks.accounting.losses import Loss
+from nats_sinks.accounting.losses import Loss, count_once, count_possible
 from nats_sinks.accounting.period import spans_of
 from nats_sinks.audit.account import Account, SourceAccount, take_account
 from nats_sinks.audit.keys import ReaderKeys
@@ -188,13 +188,13 @@ def _stream(
             span for loss in losses if loss.exact and loss.generation == life for span in loss.sequences
         )
     ]
-    possible = sum(loss.count for loss in losses if not loss.exact)
+    possible = count_possible(losses)
     statuses = {status: tally.statuses[name, status] for status in _STATUSES}
     counts = dict.fromkeys(_ABSENCES, 0) | {
         "missing": ranges.count(missing),
         "unknown": possible,
         "possibly_missing": possible,
-        "accepted": sum(loss.count for loss in losses if loss.accepted),
+        "accepted": count_once(loss for loss in losses if loss.accepted),
     }
     sources = account.of_stream(name)
     present = [source.generation for source in sources if source.generation]
@@ -211,7 +211,7 @@ def _stream(
         counts["filtered_out"] = still_there
         if last and last.look and not last.look.scope.complete and is_all:
             stored = sum(statuses.values()) - tally.of_earlier_generations[name] - last.beyond.stored_later
-            lost = sum(loss.count for loss in losses if any(loss.generation == each.id for each in present))
+            lost = count_once(loss for loss in losses if any(loss.generation == each.id for each in present))
             ours = stored + lost + counts["pending"] + counts["passed_over"]
             start = ranges.count(before_start) if is_first_life else 0
             counts["filtered_out"] += max(0, last.look.stream.last - start - ours)

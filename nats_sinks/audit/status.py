@@ -9,7 +9,7 @@ from contextlib import closing, contextmanager
 from typing import Any
 
 from nats_sinks.accounting.generations import line_of
-from nats_sinks.accounting.losses import Loss
+from nats_sinks.accounting.losses import Loss, count_once, count_possible
 from nats_sinks.accounting.stored import Stored
 from nats_sinks.audit.account import Account, SourceAccount, take_account
 from nats_sinks.audit.followers import lags
@@ -93,11 +93,11 @@ def _store(store: Store) -> dict[str, Any]:
 def _count_losses(losses: list[Loss], sources: list[SourceAccount]) -> dict[str, int]:
     unaccepted = [loss for loss in losses if not loss.accepted]
     return {
-        "missing": sum(loss.count for loss in unaccepted if loss.exact),
-        "possibly_missing": sum(loss.count for loss in unaccepted if not loss.exact),
+        "missing": count_once(loss for loss in unaccepted if loss.exact),
+        "possibly_missing": count_possible(unaccepted),
         "unknown_ends": sum(loss.beyond is not None for loss in unaccepted),
         "passed_over": sum(source.beyond.passed_over for source in sources),
-        "accepted": sum(loss.count for loss in losses if loss.accepted),
+        "accepted": count_once(loss for loss in losses if loss.accepted),
     }
 
 

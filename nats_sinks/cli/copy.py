@@ -76,9 +76,11 @@ def _copy(source: Store, target: Store) -> None:
         say(f"Erased {plural(result.erased, 'record')} that the source has erased.")
     for log, why in source.identity().rollbacks(source.storage) if source.is_copy else ():
         say(f"NOTE  The source is a copy that is behind. In log {log}, {why}.")
+    for log, end in result.cut_short.items():
+        say(f"The source's closed log {log} is damaged, so the replica lacks it from entry {end} on.", color="red")
     for line in result.unfinished:
         say(line, color="red")
-    if result.unfinished:
+    if result.unfinished or result.cut_short:
         raise SystemExit(1)
     size = plural(result.size, "entry", "entries")
     say(f"OK: {target.describe()} is a replica of {source.describe()}, with {size}.", color="green")

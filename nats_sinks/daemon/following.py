@@ -12,7 +12,7 @@ from nats_sinks.daemon.observer import Observer
 from nats_sinks.daemon.outlet import retrier_for
 from nats_sinks.daemon.reporter import describe_error
 from nats_sinks.daemon.tasks import Tasks, all_of
-from nats_sinks.errors import ConfigError, CustodyError
+from nats_sinks.errors import ConfigError, LeftBehind
 from nats_sinks.followers.checkpoints import CheckpointPublisher
 from nats_sinks.followers.follower import FollowerLoop
 from nats_sinks.followers.kinds import make_follower, refuse_shared_places
@@ -34,7 +34,7 @@ class Followers:
         self._awaited = [
             make_follower(name, config, retrier_for(f"follower {name}", config, observer)) for name in config.followers
         ]
-        """Those that a commit wakes, and that a drain waits for."""
+        """Those that a commit wakes."""
         self._all = list(self._awaited)
         followed = dict.fromkeys(follower.store for follower in config.followers.values())
         retrier = retrier_for("lag", config, observer)
@@ -67,8 +67,8 @@ class Followers:
 
     async def drain(self) -> None:
         """Wait until each has all that the logs have now. Raises at the end if any stayed out of reach."""
-        if faults := list(filter(None, await asyncio.gather(*map(_drain, self._awaited)))):
-            raise CustodyError("\n".join(faults))
+        if faults := list(filter(None, await asyncio.gather(*map(_drain, self._all)))):
+            raise LeftBehind("\n".join(faults))
 
     async def finish(self) -> None:
         """Let each that works catch up. The caller limits the time."""

@@ -17,6 +17,7 @@ from nats_sinks.daemon.reporter import Reporter
 from nats_sinks.daemon.source import Shared, Source
 from nats_sinks.daemon.tasks import Tasks, all_of
 from nats_sinks.daemon.uploads import Uploads
+from nats_sinks.errors import CustodyError, LeftBehind
 from nats_sinks.followers import checkpoints
 from nats_sinks.store.contract import Sink
 from nats_sinks.store.digest_key import digest_key_for_writing
@@ -51,6 +52,7 @@ class Runner:
         self._uploads = Uploads(self._outlets, observer)
         self._stopping = asyncio.Event()
         self._tasks = Tasks()
+        self._left_behind: list[str] = []
         # Manifests wait in this process for their objects, so there are no workers with artifacts.
         workers = worker_count() if fork and not config.artifacts else 0
         self._pool = AdmissionPool(router, [outlet.destination.derive for outlet in self._outlets], workers)
@@ -71,10 +73,12 @@ class Runner:
             stack.push_async_callback(self._shut_down)
             await self._tasks.until_one_ends(self._stopping.wait(), self._start_and_pull(drain))
             await self._finish()
-            if drain and not self._stopping.is_set():
-                await self._tasks.until_one_ends(self._stopping.wait(), self._followers.drain())
-        if drain and not self._stopping.is_set():
-            await Tasks().until_one_ends(self._stopping.wait(), self._uploads.archive())
+            if drain:
+                await self._end_drain(self._tasks, self._followers.drain)
+        if drain:
+            await self._end_drain(Tasks(), self._uploads.archive)
+        if self._left_behind:
+            raise CustodyError("\n".join(self._left_behind))
         self._observer.stopped()
 
     # Starting
@@ -143,6 +147,14 @@ class Runner:
         await self._tasks.until_one_ends(self._each_source(Source.finish_accounts), asyncio.sleep(_FINISH_SECONDS))
         await self._tasks.until_one_ends(self._each_source(Source.finish_letters), asyncio.sleep(_LAST_STEP_SECONDS))
         await self._tasks.until_one_ends(self._followers.finish(), asyncio.sleep(_LAST_STEP_SECONDS))
+
+    async def _end_drain(self, tasks: Tasks, step: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """A step that fails is reported at the end, and does not keep the next from running."""
+        try:
+            if not self._stopping.is_set():
+                await tasks.until_one_ends(self._stopping.wait(), step())
+        except LeftBehind as error:
+            self._left_behind.append(str(error))
 
     async def _shut_down(self) -> None:
         async with AsyncExitStack() as stack:

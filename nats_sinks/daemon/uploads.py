@@ -11,7 +11,7 @@ from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.daemon.observer import Observer
 from nats_sinks.daemon.outlet import Outlet, retrier_for
 from nats_sinks.daemon.tasks import all_of
-from nats_sinks.errors import StoreUnavailable
+from nats_sinks.errors import CustodyError, LeftBehind, StoreUnavailable
 from nats_sinks.store.cold import ColdTier
 from nats_sinks.store.log import Log
 
@@ -37,9 +37,9 @@ class _Uploader(NamedTuple):
             while True:
                 try:
                     return (await thread.once(self.log.archive)).require_complete()
-                except StoreUnavailable as error:
+                except StoreUnavailable:
                     if time.monotonic() > deadline:
-                        raise StoreUnavailable(f"All messages are stored, but not all are uploaded. {error}") from None
+                        raise
                 await asyncio.sleep(_POLL_SECONDS)
         finally:
             await thread.close(self.log.stop)
@@ -76,5 +76,11 @@ class Uploads:
 
     async def archive(self) -> None:
         """Seal and upload all that the stopped daemon has written. Raises if a bucket stays out of reach."""
+        faults = []
         for each in self._uploaders:
-            await each.archive()
+            try:
+                await each.archive()
+            except CustodyError as error:
+                faults.append(f"All messages are stored, but not all are uploaded. {error}")
+        if faults:
+            raise LeftBehind("\n".join(faults))

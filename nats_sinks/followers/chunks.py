@@ -12,7 +12,7 @@ from typing import NamedTuple
 from nats_sinks.common.retry import Retrier
 from nats_sinks.config.model import Config
 from nats_sinks.errors import IntegrityError
-from nats_sinks.followers.follower import Follower
+from nats_sinks.followers.follower import Follower, LogHeld
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.records.record import NOTICE_PREFIX, TOMBSTONE_PREFIX, Record, Ref
 from nats_sinks.store.cursors import Refusal
@@ -24,6 +24,8 @@ CHUNK_BYTES = 2**20
 
 _READ_BYTES = 4 * 2**20
 _WARN_SECONDS = 10
+_REFUSALS_ON_TRUST = 3
+_TRIED_AHEAD = 100
 _INDEX = re.compile(rb'\{"schema":"[a-z0-9_.]+","log_index":([0-9]+),')
 _DAMAGED = "it is damaged or absent, in a log that `recover --accept` has closed"
 
@@ -31,7 +33,7 @@ logger = logging.getLogger(__name__)
 
 
 class Refused(Exception):
-    """The far side will never take a chunk as it is. The text says why, and quotes nothing."""
+    """The far side says that it will never take a chunk as it is. The text says why, and quotes nothing."""
 
 
 class Chunk(NamedTuple):
@@ -42,6 +44,11 @@ class Chunk(NamedTuple):
     stop: int
     lines: list[bytes]
     is_damaged: bool = False
+
+    def without(self, index: int) -> "Chunk":
+        if not self.start <= index < self.stop:
+            return self
+        return self._replace(lines=[line for line in self.lines if _index_of(line) != index])
 
     def halves(self) -> list["Chunk"]:
         half = len(self.lines) // 2
@@ -84,11 +91,18 @@ def _damaged(log: str, start: int, stop: int) -> Iterator[Chunk]:
 
 
 class RecordFollower(Follower):
-    """A chunk that is refused is halved until one record is left, which is listed and passed."""
+    """A chunk that is refused is halved until one record is left, which is listed and passed.
+
+    A far side that refuses everything is at fault itself. So a refusal is believed only just after a record was taken,
+    or once a later one has been.
+    """
 
     def __init__(self, name: str, config: Config, retrier: Retrier) -> None:
         super().__init__(name, config.followers[name].target, config, retrier)
         self._warned_at = -float("inf")
+        self._tried_through: dict[str, int] = {}
+        self._taken_ahead: dict[str, int] = {}
+        """By log, the index of the last record that was sent ahead of a refused one, and of the last that was taken."""
 
     @abstractmethod
     async def send(self, chunk: Chunk) -> dict[int, str]:
@@ -106,21 +120,55 @@ class RecordFollower(Follower):
         while start < head.size:
             pending = await self._thread.once(partial(self._read, log, start, head.size))
             while pending:
-                chunk = pending.pop(0)
-                refused = await self._retry(partial(self._attempt, chunk)) if chunk.lines else {}
-                if refused is None:
+                chunk = pending.pop(0).without(self._taken_ahead.get(log, -1))
+                answer = await self._retry(partial(self._attempt, chunk)) if chunk.lines else {}
+                if isinstance(answer, Refused) and len(chunk.lines) > 1:
                     pending[:0] = chunk.halves()
+                elif isinstance(answer, Refused) and not await self._in_thread(partial(self._believe, chunk)):
+                    await self._send_ahead(chunk, head, answer)
+                    pending.insert(0, chunk)  # The far side may have been mended meanwhile.
                 else:
+                    refused = {0: str(answer)} if isinstance(answer, Refused) else answer
                     await self._in_thread(partial(self._pass, chunk, refused, head))
                     start = chunk.stop
 
-    async def _attempt(self, chunk: Chunk) -> dict[int, str] | None:
-        """Return None if the chunk must be halved."""
+    async def _attempt(self, chunk: Chunk) -> dict[int, str] | Refused:
         await self._thread.once(partial(self._cursors.note_sending, chunk.log, chunk.start, chunk.stop))
+        return await self._answer_to(chunk)
+
+    async def _answer_to(self, chunk: Chunk) -> dict[int, str] | Refused:
         try:
-            return await self.send(chunk)
+            refused = await self.send(chunk)
         except Refused as refusal:
-            return None if len(chunk.lines) > 1 else {0: str(refusal)}
+            return refusal
+        await self._thread.once(partial(self._cursors.set_refusals_left, _REFUSALS_ON_TRUST))
+        return refused
+
+    def _believe(self, refused: Chunk) -> bool:
+        if refused.start < self._taken_ahead.get(refused.log, -1):
+            return True
+        if (left := self._cursors.refusals_left()) > 0:
+            self._cursors.set_refusals_left(left - 1)
+        return left > 0
+
+    async def _send_ahead(self, refused: Chunk, head: Commit, why: Refused) -> None:
+        """Send later records singly until one is taken, or raise. The next call goes on where this one stopped."""
+        log, tried = refused.log, 0
+        while (start := max(refused.stop, self._tried_through.get(log, -1) + 1)) < head.size and tried < _TRIED_AHEAD:
+            chunks = await self._thread.once(partial(self._read, log, start, min(head.size, start + _TRIED_AHEAD)))
+            for line in (line for chunk in chunks for line in chunk.lines):
+                index, tried = _index_of(line), tried + 1
+                if not isinstance(await self._answer_to(Chunk(log, index, index + 1, [line])), Refused):
+                    self._taken_ahead[log] = index
+                    return
+            self._tried_through[log] = chunks[-1].stop - 1
+        if start >= head.size:
+            self._tried_through.pop(log, None)
+        record = Ref(log, _index_of(refused.lines[0]))
+        raise LogHeld(
+            f"The far side refuses record {record} ({why}) and has taken no later one, so the fault may be its own. "
+            "Check it, and this follower's keys. The record is listed and passed once a later one is taken."
+        )
 
     def _read(self, log: str, start: int, stop: int) -> list[Chunk]:
         stop = min(stop, self._cursors.was_sending(log, start) or stop)

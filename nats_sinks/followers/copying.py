@@ -26,7 +26,7 @@ from nats_sinks.errors import ConfigError, CustodyError, IntegrityError
 from nats_sinks.records.record import Artifact, Entry, Notice, Record, Ref, Tombstone, decode_entry
 from nats_sinks.store import receipts
 from nats_sinks.store.artifact_files import ArtifactFiles, Download, Removal
-from nats_sinks.store.checks import contradiction, read_batch
+from nats_sinks.store.checks import SoundBatch, contradiction, read_batch
 from nats_sinks.store.identity import identify, was_written_at
 from nats_sinks.store.log import Erasure
 from nats_sinks.store.reader import VERIFY_ADVICE, Reader
@@ -55,6 +55,8 @@ class Copied:
     """The replica's entries in all."""
     unfinished: list[str] = field(default_factory=list)
     """What the replica may still have of erased records."""
+    cut_short: dict[str, int] = field(default_factory=dict)
+    """The closed logs that are damaged in the source, each with the size at which it ends in the replica."""
 
 
 class _SourceChanged(Exception):
@@ -64,8 +66,15 @@ class _SourceChanged(Exception):
 def copy(source: Store, target: Store, progress: Progress = no_progress) -> Copied:
     """Copy all that the source has now."""
     with copying(source, target, progress) as copier:
-        copier.catch_up(source.deciding_reader)
+        copier.catch_up(partial(_open_source, source))
         return copier.finish()
+
+
+def _open_source(source: Store) -> Reader:
+    """What is absent from a closed log shows when the copy comes to it."""
+    reader = source.deciding_reader(excused=source.closed_logs())
+    reader.excused = ()
+    return reader
 
 
 @contextmanager
@@ -99,7 +108,7 @@ class Copier:
     """Writes to a locked replica. After an error, leave `copying` and start again."""
 
     def __init__(self, source: Store, replica: Replica, files: ArtifactFiles | None, progress: Progress) -> None:
-        self.replica, self.progress = replica, progress
+        self.source, self.replica, self.progress = source, replica, progress
         self.result = Copied(is_new=not replica.storage.is_replica())
         replica.begin()
         _require_whole_ends(replica.storage)
@@ -152,7 +161,7 @@ def _refuse_same_place(source: Store, target: Store) -> None:
 
 
 def _check_target(source: Store, target: Store) -> None:
-    source.deciding_reader()
+    _open_source(source)
     storage, store_id = target.storage, source.known_id()
     logs = storage.logs() if storage.exists() else []
     ours = source.storage.logs()
@@ -203,6 +212,7 @@ class _Pass:
     def __init__(self, reader: Reader, copier: Copier, written: Written) -> None:
         self._reader, self._replica, self._artifacts = reader, copier.replica, copier.artifacts
         self._result, self._progress, self._written = copier.result, copier.progress, written
+        self._source = copier.source
         self._had = Reader(copier.replica.storage, ()).heads
         self._open_receipts: set[Ref] = set()
         self._is_whole = True
@@ -211,7 +221,8 @@ class _Pass:
         """Return False if an erasure overtook it, so that the replica needs another pass."""
         try:
             for log in self._reader.heads:
-                self._copy_log(log)
+                if log not in self._result.cut_short:
+                    self._copy_log(log)
             self._follow(self._open_receipts)
         except _SourceChanged:
             return False
@@ -230,10 +241,22 @@ class _Pass:
             for ref, notice in self._reader.notices(receipts.KIND, END, within=Span(log, self._start_of(log), size)):
                 yield from map(Ref.parse, notice.data["receipts"]) if notice.kind == END else [ref]
 
+    def _batches(self, log: str) -> Iterator[SoundBatch]:
+        """Damage ends a closed log, since that may never be mended and must not hold the others up."""
+        size = self._start_of(log)
+        try:
+            for sound in self._reader.batches(log, self._had.get(log)):
+                yield sound
+                size = sound.commit.size
+        except IntegrityError:
+            if log not in self._source.closed_logs():
+                raise
+            self._result.cut_short[log] = size
+
     def _copy_log(self, log: str) -> None:
         group: list[CopiedBatch] = []
         lines = size = 0
-        for sound in self._reader.batches(log, self._had.get(log)):
+        for sound in self._batches(log):
             batch = CopiedBatch(sound, self._entries(log, sound.before.size, sound.lines))
             if (due := self._receipts_due(log, batch.entries)) and self._had:
                 self._write(log, group)
@@ -356,7 +379,7 @@ class _Artifacts:
             return
         if self._own and _copy_artifact(theirs, self._own, artifact.sha256, stored_at_ns):
             self.copied += 1
-        elif isinstance(decode_entry(self._source.deciding_reader().line(ref)), Tombstone):
+        elif isinstance(decode_entry(_open_source(self._source).line(ref)), Tombstone):
             raise _SourceChanged
         else:
             path = theirs.path(artifact.sha256)

@@ -27,6 +27,10 @@ _PAUSE_SECONDS = 0.02
 logger = logging.getLogger(__name__)
 
 
+class LogHeld(StoreUnavailable):
+    """One log cannot be delivered for now. The others are still tried."""
+
+
 class FollowerLoop(ABC):
     """Follows every log of a store, whichever worker holds it, if any does.
 
@@ -130,7 +134,7 @@ class Follower(FollowerLoop):
         for log, head in heads.items():
             try:
                 await self._deliver_log(log, head)
-            except IntegrityError as error:  # It must not hold the other logs up.
+            except (IntegrityError, LogHeld) as error:  # It must not hold the other logs up.
                 damage = damage or error
         if damage:
             raise damage

@@ -12,7 +12,7 @@ from nats_sinks.followers.copying import probe
 from nats_sinks.followers.follower import FollowerLoop
 from nats_sinks.followers.http import Endpoint, HttpFollower
 from nats_sinks.followers.receipts import ReceiptFollower, find_keepers
-from nats_sinks.followers.replicas import ReplicaFollower
+from nats_sinks.followers.replicas import ReplicaFollower, refuse_vanished
 from nats_sinks.followers.sinks import SinkFollower
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.store.plugins import make_sink, open_store
@@ -62,6 +62,7 @@ async def check_live(name: str, config: Config) -> str:
         if options.artifacts_directory:
             require_writable_directory(options.artifacts_directory, f"followers.{name}.artifacts_directory")
         with open_store(config.for_store(options.store)) as source, open_store(config.for_store(name)) as target:
+            refuse_vanished(target)
             return probe(source, target)
     sink = make_sink(config.for_store(name))
     try:

@@ -6,21 +6,36 @@ from contextlib import ExitStack
 
 from nats_sinks.common.retry import Retrier
 from nats_sinks.config.model import Config
-from nats_sinks.errors import StoreInUse
+from nats_sinks.errors import StoreInUse, StoreUnavailable
 from nats_sinks.followers.copying import Copier, copying
 from nats_sinks.followers.follower import FollowerLoop
+from nats_sinks.records.record import Ref
+from nats_sinks.store.cursors import Refusal, cursors_of
 from nats_sinks.store.plugins import open_store
 from nats_sinks.store.reader import Reader
+from nats_sinks.store.store import Store
 
 _STEP_SECONDS = 1.0
 _FINISH_SECONDS = 2.0
 _BUSY_SECONDS = 1.0
+_DAMAGED = "it is damaged or absent, in a log that `recover --accept` has closed, so the replica's ends here"
 
 logger = logging.getLogger(__name__)
 
 
 class _StepIsOver(Exception):
     """Copying goes in short steps, so that neither a stop nor the news of a recovery waits for a backlog."""
+
+
+def refuse_vanished(replica: Store) -> None:
+    """A place that had the replica and is empty may be an unmounted disk. Filling it would pass for a copy."""
+    config = replica.config
+    cursors = cursors_of(config, config.stands_for)[config.store_name]
+    if cursors.has_moved() and not (replica.storage.exists() and replica.storage.logs()):
+        raise StoreUnavailable(
+            f"The replica {replica.describe()} is gone. Mount it or move it back. "
+            f"To make it anew, delete {cursors.directory}."
+        )
 
 
 class ReplicaFollower(FollowerLoop):
@@ -48,6 +63,7 @@ class ReplicaFollower(FollowerLoop):
             self._step_at = time.monotonic()
             try:
                 sizes = copier.catch_up(self._tail.reader, self._written)
+                self._list_damage(copier, sizes)
                 self._note_sizes(sizes)
             except _StepIsOver:
                 sizes = None
@@ -61,6 +77,7 @@ class ReplicaFollower(FollowerLoop):
         if time.monotonic() - self._busy_at < _BUSY_SECONDS:
             return None
         target = held.enter_context(open_store(self._config))
+        refuse_vanished(target)
         target.make_replica().probe()  # While it is down, this spares the source its checks.
         try:
             copier = held.enter_context(copying(self._tail.store, target))
@@ -74,6 +91,12 @@ class ReplicaFollower(FollowerLoop):
         target.storage.close()
         self._note_sizes({log: sizes.get(log, 0) for log in self._tail.store.storage.logs()})
         return copier
+
+    def _list_damage(self, copier: Copier, sizes: dict[str, int]) -> None:
+        for log, size in copier.result.cut_short.items():
+            if self._cursors.size(log) < sizes[log]:
+                self._cursors.add_refusals(log, [Refusal(str(Ref(log, size)), None, None, _DAMAGED, time.time_ns())])
+                logger.warning("The follower %s has passed entry %s: %s.", self.name, Ref(log, size), _DAMAGED)
 
     def _note_sizes(self, sizes: dict[str, int]) -> None:
         for log, size in sizes.items():

@@ -54,6 +54,9 @@ class Cursors:
     def size(self, log: str) -> int:
         return self.read(log).size
 
+    def has_moved(self) -> bool:
+        return any(self.size(path.stem) for path in self.directory.glob("*.json"))
+
     def move(self, log: str, size: int, checkpoint: str | None = None, *, also_back: bool = False) -> None:
         if size == self.size(log):
             return
@@ -93,6 +96,19 @@ class Cursors:
         return None
 
     # Refusals
+
+    def refusals_left(self) -> int:
+        """Return how many more are believed before the far side must take a record. Losing it loses no record."""
+        with suppress(FileNotFoundError, ValueError):
+            count, target = (self.directory / "refusals-left").read_text().rstrip("\n").split(" ", 1)
+            return int(count) if target == self._target else 0
+        return 0
+
+    def set_refusals_left(self, count: int) -> None:
+        if count != self.refusals_left():
+            with self._open("refusals-left") as file:
+                file.truncate(0)
+                file.write(f"{count} {self._target}\n".encode())
 
     def _refusals_of(self, log: str) -> Path:
         return self.directory / f"{log}.refused.jsonl"

@@ -7,9 +7,11 @@ import time
 
 import pytest
 
+from nats_sinks.daemon import following
 from tests.admission.test_artifacts import manifest, put
 from tests.cold.helpers import go_cold, in_bucket, local_copies, other_config, tracks
 from tests.evidence.helpers import ask, invoke, run
+from tests.followers.helpers import drain, receiving
 from tests.operations.helpers import reserved_port, scrape
 from tests.retention.helpers import hold, keep_artifacts
 from tests.support.proxy import Proxy
@@ -122,3 +124,13 @@ def test_each_of_several_stores_has_its_own_cold_tier(site, bucket):
     assert b"routed" in in_bucket(bucket) and b"elsewhere" not in in_bucket(bucket)
     assert "already" in run(site, "archive").stdout
     assert b"routed" in run(site, "export").stdout_bytes
+
+
+def test_a_drain_uploads_though_a_follower_stays_behind(site, bucket, monkeypatch):
+    monkeypatch.setattr(following, "FAILING_SECONDS", 0)
+    go_cold(site, bucket)
+    with receiving() as receiver:
+        receiver.answer = lambda body: (503, {})
+        site.configure(followers={"siem": {"type": "http", "url": receiver.url}})
+        assert "siem stays behind" in drain(site, tracks(10), code=1)
+    assert records_in_bucket(site) == 10

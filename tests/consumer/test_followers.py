@@ -2,6 +2,8 @@
 
 import pytest
 
+from nats_sinks.daemon import following
+from tests.followers.helpers import drain
 from tests.operations.helpers import patched
 from tests.support.site import numbered, wait_for
 
@@ -52,13 +54,13 @@ def test_a_head_that_the_connection_dropped_is_published_again(site, proxy):
     wait_for(lambda: head in published(site))
 
 
-def test_a_head_that_the_server_refuses_is_held_and_holds_no_message(site_with):
+def test_a_head_that_the_server_refuses_is_held_and_holds_no_message(site_with, monkeypatch):
     denied = 'permissions: { publish: { deny: ["heads.a"] } }'
     site = site_with(f"authorization {{ users: [{{ user: u, password: p, {denied} }}] }}", user="u", password="p")
     site.configure(nats={"user": "u", "password": "p"})
     follow(site)
-    site.start().wait_for_log("Holding checkpoints")
-    site.publish(numbered(3))
+    monkeypatch.setattr(following, "FAILING_SECONDS", 0)
+    assert "checkpoints stays behind" in drain(site, numbered(3), code=1)
     site.wait_until_acked()
     assert list(site.state.glob("followers/*/*.json")) == []
 

@@ -3,6 +3,7 @@ import threading
 import time
 from hashlib import sha256
 
+from nats_sinks.followers import chunks
 from tests.consumer.credentials import self_signed
 from tests.evidence.helpers import ask, backed_up, run, write
 from tests.followers.helpers import checks_of, drain, exported_lines, lag_of, receiving
@@ -174,3 +175,27 @@ def test_a_daemon_passes_records_on_at_once_and_outlasts_a_far_side_that_hangs(s
     drain(site)
     assert receiver.requests[7].body == receiver.requests[8].body
     assert receiver.sequences() == list(range(1, 13))
+
+
+def test_a_far_side_that_refuses_everything_is_at_fault_itself(site, receiver, impatient):
+    receiver.answer = lambda body: (400, {})
+    assert "has taken no later one" in drain(site, [message(b'"poison"'), *numbered(4)], code=1)
+    assert lag_of(site, "siem")["refused"] == 0
+    receiver.answer = lambda body: (400 if b"poison" in body else 204, {})
+    drain(site, [message(b'"poison"')])
+    assert (receiver.sequences(), lag_of(site, "siem")["refused"]) == ([2, 3, 4, 5], 2)
+
+    receiver.answer = lambda body: (400, {})
+    drain(site, numbered(2))
+    drain(site, numbered(2), code=1)
+    assert lag_of(site, "siem")["refused"] == 4
+    receiver.answer = lambda body: (204, {})
+    drain(site)
+    assert receiver.sequences() == [2, 3, 4, 5, 9, 10]
+
+
+def test_a_long_run_of_refused_records_is_passed_once_a_later_one_is_taken(site, receiver, monkeypatch):
+    monkeypatch.setattr(chunks, "_TRIED_AHEAD", 3)
+    receiver.answer = lambda body: (422 if b"poison" in body else 204, {})
+    drain(site, [*[message(b'"poison"')] * 9, *numbered(2)])
+    assert (receiver.sequences(), lag_of(site, "siem")["refused"]) == ([10, 11], 9)

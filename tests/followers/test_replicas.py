@@ -7,7 +7,7 @@ from nats_sinks import open_store, verify
 from tests.developers.helpers import EXAMPLES
 from tests.evidence.helpers import ask, run, write
 from tests.followers.helpers import checks_of, drain, lag_of
-from tests.replicas.helpers import assert_same, contents, logs_of
+from tests.replicas.helpers import assert_same, contents, copy, logs_of
 from tests.retention.helpers import apply, doomed, expire, keep_artifacts, manifest, surviving
 from tests.support.site import numbered, wait_for
 
@@ -33,7 +33,7 @@ def test_a_replica_gets_the_same_lines_and_erasures(site, place, kind):
         assert verify(store).ok
 
 
-def test_a_running_daemon_passes_erasures_on_and_fills_a_replica_that_was_wiped(site, place):
+def test_a_running_daemon_passes_erasures_on_and_fills_a_vanished_replica_only_when_told(site, place):
     expire(site)
     follow(site, replica := place("file", site))
     daemon = site.start()
@@ -45,9 +45,40 @@ def test_a_running_daemon_passes_erasures_on_and_fills_a_replica_that_was_wiped(
     replica.store.rename(replica.directory / "gone")
     site.publish(numbered(1))
     site.wait_until_acked()
-    wait_for(lambda: logs_of(replica) == logs_of(site))
+    daemon.wait_for_log("Holding the records of the follower standby")
+    assert "Mount it or move it back" in checks_of(site, code=1)["follower standby"]["detail"]
+    assert lag_of(site, "standby")["lag_entries"] and not replica.exists()
+    (site.state / "followers/standby").rename(site.directory / "cursors")
+    wait_for(lambda: replica.exists() and logs_of(replica) == logs_of(site))
     daemon.stop()
     assert_same(site, replica)
+
+
+def test_an_empty_mount_point_is_not_taken_for_the_replica(site, place, impatient):
+    expire(site)
+    follow(site, replica := place("file", site))
+    drain(site, numbered(1))
+    disk = replica.store.rename(replica.directory / "disk")
+    replica.store.mkdir()
+    assert "is gone" in drain(site, doomed(2), code=1)
+    assert (list(replica.store.iterdir()), ask(site, "retention plan")["waiting"]) == ([], 2)
+    disk.rename(replica.store)
+    drain(site)
+    assert_same(site, replica)
+
+
+def test_damage_in_a_closed_log_ends_that_log_in_the_replica_and_holds_no_other(site, place):
+    write(site.config, numbered(9), batch=3)
+    site.edit(8, b'"n":7', b'"n":9')
+    run(site, "recover", "--accept")
+    follow(site, replica := place("file", site))
+    site.configure(followers={"gateways": {"type": "receipts", "subject": "receipts"}})
+    drain(site, numbered(2))
+    found = ask(site, "followers", "--store", "standby")
+    assert [(each["name"], each["lag_entries"], each["refused"]) for each in found["followers"]] == [("standby", 0, 1)]
+    (closed, new), ours = sorted(logs_of(site)), logs_of(replica)
+    assert ours[new] == logs_of(site)[new] and 0 < len(ours[closed]) < len(logs_of(site)[closed])
+    assert "lacks it from entry" in copy(site, place("file", site), code=1)
 
 
 def test_a_replica_can_have_artifacts_of_its_own(site, place):

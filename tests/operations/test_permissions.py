@@ -78,12 +78,15 @@ def test_the_daemon_a_gateway_and_an_auditor_can_each_do_their_whole_job(site):
     site.connected(put)
     add_profile(site, "blob", artifact={part: f"metadata.{part}" for part in ("name", "digest", "size")})
     site.configure(artifacts={"bucket": "artifacts", "directory": "artifacts"})
+    site.configure(followers={"gateways": {"type": "receipts", "subject": "receipts"}})
+    site.login = login("admin")
+    site.add_stream("RECEIPTS", ["receipts.>"])
     site.cli("test-sink")
     cli("synth", DEPLOY / "nats/gateway.toml", "--count", 5)
     manifest = {"profile": "blob", "name": "scan", "digest": hashlib.sha256(b"data").hexdigest(), "size": 4}
     done = site.drain([message(subject="mission.a", metadata=each) for each in (manifest, "{")])
     assert "violation" not in done.stderr
-    site.login = login("admin")
+    assert len(site.stream_messages("RECEIPTS")) == 7
     assert site.api("CONSUMER.INFO.MISSION.custody")["ack_floor"]["stream_seq"] == 7
     assert len(site.stream_messages("CUSTODY_REJECTS")) == 1
     assert site.stream_messages("CUSTODY_CHECKPOINTS")
@@ -109,6 +112,7 @@ DAEMON_PUBLISHES = [
     "$JS.ACK.MISSION.custody.1.1.1.1.0",
     "custody.rejects",
     "custody.checkpoints",
+    "receipts.mission.a",
 ]
 
 

@@ -15,7 +15,9 @@ from nats_sinks.config.load import config_from
 from nats_sinks.errors import ConfigError
 from nats_sinks.jetstream.messages import as_delivered
 from nats_sinks.store.plugins import open_store
+from nats_sinks.testing.custody import running_custody
 from tests.admission.helpers import deliver_again, files_of
+from tests.evidence.helpers import ask, run
 from tests.support.admit import MINIMAL
 from tests.support.site import message, numbered, wait_for
 
@@ -182,3 +184,27 @@ def test_sighup_applies_a_good_config_and_refuses_a_bad_one(site):
     site.wait_until_acked()
     daemon.stop()
     assert (sequences(site), sequences(site, "secret")) == ([1], [2])
+
+
+def test_what_either_of_two_sources_may_have_lost_counts_once(site):
+    site.configure(nats={"subject": "events.a"})
+    with_lists(site, sources=[{"stream": "EVENTS", "consumer": "other", "subject": "events.b"}])
+    drain(site, numbered(1, subject="events.a") + numbered(1, subject="events.b"))
+    site.publish(numbered(3, subject="events.a") + numbered(4, subject="events.b"))
+    site.api("STREAM.PURGE.EVENTS")
+    for _ in "before the daemon has entered it", "and after":
+        assert ask(site, "coverage", code=1)["possibly_missing"] == 7
+        assert ask(site, "status", code=1)["losses"]["possibly_missing"] == 7
+        drain(site)
+    run(site, "accept-loss", "--authority", "Duty officer", "--reason", "Purge")
+    assert ask(site, "coverage")["accepted"] == 7
+
+
+def test_the_fixture_keeps_named_stores_private_and_reads_them_as_one(tmp_path):
+    real = {"type": "postgres", "dsn": "postgresql://127.0.0.1:1/never"}
+    with running_custody(tmp_path, {"stores": {"secret": real}, "routes": [SECRET_ROUTE]}) as custody:
+        for marking in "SECRET", "PUBLIC":
+            custody.publish("mission.a", headers={"Nats-Sinks-Classification": marking})
+        assert sorted(each.classification for each in custody.records()) == ["PUBLIC", "SECRET"]
+        assert [each.classification for each in read_records(custody.config.for_store("secret"))] == ["SECRET"]
+        assert custody.verify().ok
