@@ -48,7 +48,7 @@ def _scratch_option() -> click.Parameter:
 def _shared_options() -> list[click.Parameter]:
     return [
         click.Option(["--size"], type=click.IntRange(1, 1 << 20), default=780, help="Bytes of headers plus body."),
-        click.Option(["--shape"], type=click.Choice(list(SHAPES)), default="default", help="What messages hold."),
+        click.Option(["--shape"], type=click.Choice(list(ALL_SHAPES)), default="default", help="What messages hold."),
         click.Option(["--rounds"], type=click.IntRange(1), default=3, help="Turns for each contender."),
         click.Option(
             ["--only"],
@@ -236,7 +236,7 @@ def _compare(
     turns = [names[(start + step) % len(names)] for start in range(rounds) for step in range(len(names))]
     results: dict[str, list[report.Figures]] = {name: [] for name in names}
     with _workspace(scratch) as directory:
-        for name, figures in benchmark(turns, SHAPES[shape], messages, size, directory):
+        for name, figures in benchmark(turns, ALL_SHAPES[shape], messages, size, directory):
             results[name].append(figures)
             click.echo(f"{name}, round {len(results[name])}: {report.describe(figures)}", err=True)
 

@@ -1,6 +1,7 @@
 """How each contender is configured and started, and how its output is counted."""
 
 import sys
+from base64 import b64encode
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +15,11 @@ from benchmarks.shapes import Shape, binary_body
 from nats_sinks_file.segment_file import SegmentFile
 
 US = "nats-custody"
+_BODY_SCHEMA = {
+    "type": "object",
+    "required": ["sequence", "kind"],
+    "properties": {"sequence": {"type": "integer"}, "kind": {"type": "string"}, "speed": {"type": "number"}},
+}
 OUR_PROGRAM = str(Path(sys.executable).with_name("nats-sink"))
 
 
@@ -106,10 +112,15 @@ def _mq_bridge_command(job: Job) -> list[str]:
     # `json` would spell a binary body as an array of numbers. `raw` drops the headers, and is no faster.
     file_format = "normal" if job.shape.body is binary_body else "json"
     job.output.mkdir()
-    source = {"url": job.url, "stream": STREAM, "subject": SUBJECTS}
-    target = {"path": str(job.output / "messages.jsonl"), "format": file_format, "fsync": "batch"}
+    source: dict[str, Any] = {"url": job.url, "stream": STREAM, "subject": SUBJECTS}
+    target: dict[str, Any] = {"path": str(job.output / "messages.jsonl"), "format": file_format, "fsync": "batch"}
+    middlewares = []
+    if job.shape.peer_has_features:
+        seen = {"store": f"sled://{job.directory}/seen", "ttl_seconds": 86_400, "key": "${metadata:Nats-Msg-Id}"}
+        middlewares = [{"deduplication": seen}, {"transform": {"schema": _BODY_SCHEMA}}]
+        target |= {"compression": "zstd", "encryption": {"cipher": "aes256gcm", "key": b64encode(bytes(32)).decode()}}
     route = {
-        "input": {"nats": source},
+        "input": {"nats": source, "middlewares": middlewares},
         "output": {"file": target},
         "batch_size": batch_size,
         "concurrency": concurrency,

@@ -70,7 +70,8 @@ def measure(name: str, job: Job, messages: int, server_pid: int) -> Figures:
         if contender.exits_when_drained and job.drain:
             process.wait_for_success()
     # The peers were killed, not asked to stop: whatever they ACKed must be in their files already.
-    count_written = None if job.database or job.earlier else contender.count_written
+    is_opaque = name != US and job.shape.peer_has_features  # It encrypts whole batches.
+    count_written = None if job.database or job.earlier or is_opaque else contender.count_written
     if count_written and (written := count_written(job.output)) != messages:
         raise process.failure(f"ACKed {messages:,} messages but wrote {written:,}")
     return {
@@ -78,6 +79,7 @@ def measure(name: str, job: Job, messages: int, server_pid: int) -> Figures:
         "seconds": finished - started,
         "messages_per_second": messages / (finished - started),
         "cpu_us_per_message": (process.cpu_seconds - cpu_before) / messages * 1e6,
+        "first_process_share": (process.own_cpu_seconds - cpu_before) / (process.cpu_seconds - cpu_before or 1),
         "server_cpu_us_per_message": server_cpu / messages * 1e6,
         "peak_rss_mb": process.peak_rss / 1e6,
         "peak_pss_mb": process.peak_pss / 1e6,

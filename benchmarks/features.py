@@ -1,4 +1,4 @@
-"""Shapes that exercise one of our features, which the peers lack."""
+"""Shapes that exercise our features, most of which the peers lack."""
 
 from base64 import b64encode
 from dataclasses import dataclass, replace
@@ -89,6 +89,13 @@ ALL_SHAPES = {
     "message-id": _strategy("message_id"),
     "fingerprint": _strategy("fingerprint"),
     "encryption": Shape(config={"encryption": _key(_KEY)}, took_effect=lambda each: each.payload_format == "encrypted"),
+    "all-features": Shape(
+        config={"sink": {"idempotency": {"strategy": "message_id"}, "compression": "zstd"}, "encryption": _key(_KEY)},
+        took_effect=lambda record: record.identities and record.payload_format == "encrypted",
+        peer_has_features=True,
+    ),
+    # Slow enough for a worker to admit every message, so that the daemon does only what cannot be handed over.
+    "paced": Shape(config={"nats": {"max_messages_per_second": 15_000}}),
     "hmac": _signed("hmac-sha256", _KEY),
     "ed25519": _signed("ed25519", Ed25519PrivateKey.from_private_bytes(_KEY).public_key().public_bytes_raw()),
     "policy": Shape(config={"pre_sink_policy": {"rules": [_POLICY]}, **_DLQ}),

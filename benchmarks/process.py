@@ -70,6 +70,11 @@ class Process:
     def cpu_seconds(self) -> float:
         return sum(self._cpu.values())
 
+    @property
+    def own_cpu_seconds(self) -> float:
+        """Without its children's."""
+        return self._cpu.get(self._child.pid, 0)
+
     def sample(self) -> None:
         pids, rss = [self._child.pid], 0
         for pid in pids:

@@ -16,6 +16,7 @@ _COLUMNS = {
     "messages_per_second": ("Messages/s", ",.0f"),
     "command_ms": ("Command ms", ",.0f"),
     "cpu_us_per_message": ("CPU µs/msg", ",.1f"),
+    "first_process_share": ("Of that, in its first process", ".0%"),
     "server_cpu_us_per_message": ("Server CPU µs/msg", ",.1f"),
     "peak_rss_mb": ("Peak RSS MB", ",.0f"),
     "peak_pss_mb": ("Peak PSS MB", ",.0f"),

@@ -111,6 +111,7 @@ class Shape:
     subjects: int = len(FAMILIES)
     config: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)  # merged into ours, by section
     rejected_share: float = 0
+    peer_has_features: bool = False  # mq-bridge detects duplicates, validates, compresses and encrypts too
     took_effect: Callable[[Record], object] = lambda _: True  # asked of the first record
 
     def message(self, number: int, size: int) -> tuple[bytes, bytes, bytes]:
