@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from functools import partial
 from hashlib import sha256
 from itertools import chain, compress, repeat
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import Raw
@@ -31,6 +32,9 @@ from nats_sinks.records.envelope import Delivery, NatsEnvelope
 from nats_sinks.records.payload import encode_body, need_no_encoding, wrapper
 from nats_sinks.records.record import NULL, Record
 
+_BODY, _SUBJECT, _HEADERS = attrgetter("delivery.body"), attrgetter("subject"), attrgetter("known_headers")
+_METADATA, _REJECTION = attrgetter("mission_metadata"), attrgetter("rejection")
+_HEX_DIGEST = type(sha256()).hexdigest
 _SALTS = struct.Struct("16s" * 1024)
 
 
@@ -42,19 +46,21 @@ class _Plan(NamedTuple):
     encryptor: Encryptor | None
 
 
-_NO_PLAN = _Plan([], None, None)
-
-
-def _with_bodies(records: list[Record], deliveries: Sequence[Delivery]) -> list[Record]:
-    """Encode the plain bodies that are not one line of JSON already."""
-    plain = [record.payload_format == "json" for record in records]
-    bodies = [delivery.body for delivery in compress(deliveries, plain)]
+def _encode_bodies(records: list[Record], bodies: list[bytes]) -> None:
+    """Encode the bodies that are not one line of JSON already."""
     if not need_no_encoding(bodies):
-        for record, body in zip(compress(records, plain), bodies, strict=True):
-            record.payload_format, record.payload, record.payload_layout = encode_body(
-                body, record.payload_sha256 or ""
-            )
-    return records
+        for record, body in zip(records, bodies, strict=True):
+            encoded = encode_body(body, record.payload_sha256 or "")
+            record.payload_format, record.payload, record.payload_layout = encoded
+
+
+def _encrypt(record: Record, delivery: Delivery, encryptor: Encryptor) -> None:
+    record.payload_format, record.payload = "encrypted", wrapper("encrypted", encryptor.encrypt(delivery))
+    record.payload_sha256, record.encryption_key_id = None, encryptor.key_id
+
+
+def _digests(envelopes: list[NatsEnvelope]) -> list[str]:
+    return list(map(_HEX_DIGEST, map(sha256, map(_BODY, envelopes))))
 
 
 class Admission:
@@ -74,6 +80,9 @@ class Admission:
         self._strategy = strategy_for(config.sink.idempotency)
         planned = config.pre_sink_policy.enabled or config.message_authenticity.enabled or config.encryption.enabled
         self._plans = Memo(self._plan_for) if planned else None
+        self._may_exclude = config.pre_sink_policy.enabled and any(
+            rule.excludes for rule in config.pre_sink_policy.rules
+        )
         # One system call for a thousand salts.
         self._salts = chain.from_iterable(map(_SALTS.unpack, map(os.urandom, repeat(_SALTS.size))))
 
@@ -96,38 +105,83 @@ class Admission:
 
     def admit_all(self, deliveries: Sequence[Delivery]) -> list[Record]:
         """Return each message's record. All their bodies are parsed at once, so keep the group small."""
-        return _with_bodies(list(map(self._judge, self.normalizer.envelopes(deliveries))), deliveries)
-
-    def admit_read(self, envelopes: Sequence[NatsEnvelope]) -> list[Record]:
-        """Do as `admit_all`, for messages whose headers were read already."""
-        return _with_bodies(list(map(self._judge, envelopes)), [envelope.delivery for envelope in envelopes])
+        return self.admit_read(self.normalizer.envelopes(deliveries))
 
     def excludes(self, envelope: NatsEnvelope) -> bool:
-        return bool(self._plans is not None and policy.exclusion(self._plans[envelope.subject].rules, envelope))
+        return self._exclusion(envelope) is not None
 
-    def _judge(self, envelope: NatsEnvelope) -> Record:
-        delivery = envelope.delivery
-        rules, verify, encryptor = _NO_PLAN if self._plans is None else self._plans[envelope.subject]
-        if rules and (exclusion := policy.exclusion(rules, envelope)):
-            return self._excluded(delivery, exclusion)
-        digest = sha256(delivery.body).hexdigest()
-        verified = verify(envelope, digest) if verify and not envelope.rejection else None
-        # After the signature, which covers the body already.
-        if (content_type := envelope.known_headers.get("content_type")) and is_structured(content_type):
-            read_structured(envelope, partial(blind_value, self._digest_key) if encryptor else None)
-        if rules:
-            policy.check_requirements(rules, envelope, self.profiles.named_by)
+    def _exclusion(self, envelope: NatsEnvelope) -> Rejection | None:
+        rules = None if self._plans is None else self._plans[envelope.subject].rules
+        return policy.exclusion(rules, envelope) if rules else None
+
+    def admit_read(self, envelopes: list[NatsEnvelope]) -> list[Record]:
+        """Do as `admit_all`, for messages whose headers were read already."""
+        if not (self._may_exclude and any(exclusions := list(map(self._exclusion, envelopes)))):
+            return self._judge(envelopes)
+        judged = iter(self._judge([each for each, why in zip(envelopes, exclusions, strict=True) if not why]))
+        return [
+            self._excluded(each.delivery, why) if why else next(judged)
+            for each, why in zip(envelopes, exclusions, strict=True)
+        ]
+
+    def _judge(self, envelopes: list[NatsEnvelope]) -> list[Record]:
+        """Take the steps in order, each for the whole group. One that concerns none of it costs next to nothing."""
+        digests = _digests(envelopes)
+        plans = [] if self._plans is None else list(map(self._plans.__getitem__, map(_SUBJECT, envelopes)))
+        encryptors = [plan.encryptor for plan in plans] or [None] * len(envelopes)
+        signatures = [
+            plan.verify(envelope, digest) if plan.verify and not envelope.rejection else None
+            for plan, envelope, digest in zip(plans, envelopes, digests, strict=False)
+        ]
+        self._read_cloud_events(envelopes, encryptors)  # After the signature, which covers the body already.
+        for plan, envelope in zip(plans, envelopes, strict=False):
+            if plan.rules:
+                policy.check_requirements(plan.rules, envelope, self.profiles.named_by)
+        findings = self._check_profiles(envelopes)
+        records = self._records(envelopes, digests, encryptors)
+        for record, signature in zip(records, signatures, strict=False):
+            record.signature = signature
+        if self._strategy or any(findings):
+            for record, envelope, digest, found, encryptor in zip(
+                records, envelopes, digests, findings, encryptors, strict=True
+            ):
+                self._add_findings(record, envelope, digest, found, self._digest_key if encryptor else None)
+        return records
+
+    def _read_cloud_events(self, envelopes: list[NatsEnvelope], encryptors: list[Encryptor | None]) -> None:
+        content_types = list(map(dict.get, map(_HEADERS, envelopes), repeat("content_type")))
+        if structured := set(filter(is_structured, filter(None, set(content_types)))):
+            for envelope, content_type, encryptor in zip(envelopes, content_types, encryptors, strict=True):
+                if content_type in structured:
+                    read_structured(envelope, partial(blind_value, self._digest_key) if encryptor else None)
+
+    def _check_profiles(self, envelopes: list[NatsEnvelope]) -> list[Findings | None]:
+        all_metadata = list(filter(None, map(_METADATA, envelopes)))
+        if not any(map(_REJECTION, envelopes)) and self.profiles.have_nothing_to_say(all_metadata):
+            return [None] * len(envelopes)
+        return list(map(self._check_profile, envelopes))
+
+    def _check_profile(self, envelope: NatsEnvelope) -> Findings | None:
         metadata = envelope.mission_metadata
         findings = self.profiles.check(envelope, metadata) if metadata and not envelope.rejection else None
         if envelope.rejection or "profile_unknown" in envelope.flags or (findings and findings.body_fault):
             # The checks stopped short, but the message must still be found by all that it has.
             findings = findings or Findings(envelope)
             findings.lineage = self._undrawn_lineage(envelope)
-        record = self._record(envelope, digest, encryptor)
-        record.signature = verified
-        if findings or self._strategy:
-            self._add_findings(record, envelope, digest, findings, self._digest_key if encryptor else None)
-        return record
+        return findings
+
+    def _records(
+        self, envelopes: list[NatsEnvelope], digests: list[str], encryptors: list[Encryptor | None]
+    ) -> list[Record]:
+        records = plain = list(map(self._record, envelopes, digests))
+        if any(encryptors):
+            for record, envelope, encryptor in zip(records, envelopes, encryptors, strict=True):
+                if encryptor:
+                    _encrypt(record, envelope.delivery, encryptor)
+            are_plain = [encryptor is None for encryptor in encryptors]
+            plain, envelopes = list(compress(records, are_plain)), list(compress(envelopes, are_plain))
+        _encode_bodies(plain, list(map(_BODY, envelopes)))
+        return records
 
     def _undrawn_lineage(self, envelope: NatsEnvelope) -> list[tuple[str, str, bool]]:
         drawn = {*envelope.lineage.items()}
@@ -139,7 +193,7 @@ class Admission:
         """Return all of an excluded message, for the DLQ alone, encrypted as it would have been in the store."""
         envelope = self.normalizer.envelope(delivery)
         encryptor = self.keyring.encryptor_for(envelope.subject)
-        return _with_bodies([self._record(envelope, sha256(delivery.body).hexdigest(), encryptor)], [delivery])[0]
+        return self._records([envelope], _digests([envelope]), [encryptor])[0]
 
     def _excluded(self, delivery: Delivery, exclusion: Rejection) -> Record:
         """Return a record that says which delivery it was, and nothing of the message."""
@@ -160,7 +214,7 @@ class Admission:
             lineage={},
             rejection=exclusion,
         )
-        record = self._record(envelope, "", None)
+        record = self._record(envelope, "")
         record.payload_format, record.payload, record.payload_sha256 = "excluded", NULL, None
         return record
 
@@ -191,8 +245,8 @@ class Admission:
                     envelope.flag("artifact_not_kept")
         record.links, record.flags = envelope.links, envelope.flags
 
-    def _record(self, envelope: NatsEnvelope, digest: str, encryptor: Encryptor | None) -> Record:
-        """Build a message's record. A plain body is taken to be JSON, until `_with_bodies` has looked."""
+    def _record(self, envelope: NatsEnvelope, digest: str) -> Record:
+        """Build a message's record. Its body is taken to be plain JSON, until `_records` has looked."""
         delivery = envelope.delivery
         # In the order of Record's fields. With keywords this call takes 1.6 µs instead of 0.2, a tenth of all ingest.
         record = Record(
@@ -225,9 +279,6 @@ class Admission:
             envelope.links,
             envelope.flags,
         )
-        if encryptor:
-            record.payload_format, record.payload = "encrypted", wrapper("encrypted", encryptor.encrypt(delivery))
-            record.payload_sha256, record.encryption_key_id = None, encryptor.key_id
         if envelope.header_text is None:
             record.headers_base64 = delivery.headers
         if not delivery.subject.isascii() and envelope.subject.encode() != delivery.subject:

@@ -49,8 +49,14 @@ class HeaderReader:
         self._layouts: list[Callable[[str], re.Match[str] | None]] = []
         self._misses = 0
 
-    def read(self, block: str) -> tuple[dict[str, str], tuple[str, ...]]:
-        """Return the first value of each known header, and the markings that came with two values."""
+    def read_all(self, blocks: list[str]) -> tuple[list[dict[str, str]], dict[int, tuple[str, ...]]]:
+        """Return each block's first value of each known header; and by position, markings that have two values."""
+        if self._layouts and all(matches := list(map(self._layouts[0], blocks))):
+            return list(map(re.Match.groupdict, matches)), {}  # type: ignore[arg-type]
+        each = list(map(self._read, blocks))
+        return [found for found, _ in each], {at: ambiguous for at, (_, ambiguous) in enumerate(each) if ambiguous}
+
+    def _read(self, block: str) -> tuple[dict[str, str], tuple[str, ...]]:
         for layout in self._layouts:
             if match := layout(block):
                 return match.groupdict(), ()

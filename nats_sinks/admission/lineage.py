@@ -29,8 +29,10 @@ def ids_in(metadata: dict[str, Any]) -> list[tuple[str, str]]:
     return ids
 
 
-def single_ids(metadata: dict[str, Any]) -> dict[str, str] | None:
+def single_ids(metadata: dict[str, Any] | None) -> dict[str, str] | None:
     """Return what `ids_in` does, in a third of the time, for the usual metadata: one string a field. Else None."""
+    if metadata is None:
+        return {}
     if "correlation" in metadata:
         return None
     ids = {}

@@ -1,6 +1,8 @@
 """Turns a delivery into an envelope. It never raises: a fault is noted on the envelope."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import compress, repeat
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 import msgspec
@@ -21,6 +23,7 @@ MAX_METADATA_LEVELS = 16
 MAX_SECURITY_LABELS_BYTES = 8192
 
 _RARE_HEADERS = CONTEXT_HEADERS | {"security_labels"}
+_SUBJECT, _HEADERS = attrgetter("subject"), attrgetter("headers")
 _LF, _CR = b"\n\r"
 
 
@@ -41,6 +44,32 @@ class _Defaults(NamedTuple):
     classification: str | None
     labels: str
     mission_metadata: str | None
+
+
+class _Metadata(NamedTuple):
+    """Of each message of a group."""
+
+    values: Sequence[dict[str, Any] | None]
+    raws: list[Raw]
+    faults: dict[int, str]
+
+
+def _header_texts(blocks: list[bytes]) -> tuple[Sequence[str | None], list[str]]:
+    """Return each block as text, or None if it is not UTF-8; and as text that can be read either way."""
+    try:
+        texts = list(map(bytes.decode, blocks))
+    except UnicodeDecodeError:
+        readable = [block.decode(errors="backslashreplace") for block in blocks]
+        return [
+            text if text.encode() == block else None for text, block in zip(readable, blocks, strict=True)
+        ], readable
+    return texts, texts
+
+
+def _link_all_ids(envelope: NatsEnvelope) -> None:
+    envelope.lineage = {}
+    for field, value in ids_in(envelope.mission_metadata or {}):
+        envelope.link(field, value)
 
 
 def _split_labels(text: str) -> tuple[tuple[str, ...], str | None]:
@@ -72,7 +101,7 @@ class Normalizer:
     def __init__(self, config: Config) -> None:
         self._config = config
         self._max_metadata_bytes = config.mission_metadata.max_bytes
-        self._read_headers = HeaderReader(config).read
+        self._read_headers = HeaderReader(config).read_all
         self._defaults = Memo(self._defaults_for)
         self._labels = Memo(_split_labels)
         self._security_labels = Memo(_security_labels)
@@ -107,68 +136,55 @@ class Normalizer:
         return self.envelopes([delivery])[0]
 
     def envelopes(self, deliveries: Sequence[Delivery]) -> list[NatsEnvelope]:
-        envelopes = list(map(self._with_markings, deliveries))
-        self._read_metadata([each for each in envelopes if "mission_metadata" in each.known_headers])
-        if not _RARE_HEADERS.isdisjoint(set().union(*[each.known_headers for each in envelopes])):
+        """Each step works on a column of all the messages, since a loop in C costs a third of one in Python."""
+        if not deliveries:
+            return []
+        defaults = map(self._defaults.__getitem__, map(_SUBJECT, deliveries))
+        subject_texts, priorities, classifications, labels, metadata_texts = zip(*defaults, strict=True)
+        texts, readable = _header_texts(list(map(_HEADERS, deliveries)))
+        headers, ambiguous = self._read_headers(readable)
+
+        def given(name: str, otherwise: Iterable[Any]) -> Iterator[Any]:
+            return map(dict.get, headers, repeat(name), otherwise)
+
+        labels_lists, labels_texts = zip(*map(self._labels.__getitem__, given("labels", labels)), strict=True)
+        metadata = self._metadata(list(given("mission_metadata", metadata_texts)))
+        single = list(map(single_ids, metadata.values))
+        columns = (
+            *(deliveries, subject_texts, texts, headers, given("message_id", repeat(None))),
+            *(given("priority", priorities), given("classification", classifications), labels_lists, labels_texts),
+            *(repeat(NULL), metadata.values, metadata.raws, repeat(None), single),
+        )
+        envelopes = list(map(NatsEnvelope, *columns))
+        for at, markings in ambiguous.items():
+            envelopes[at].ambiguous = markings
+            envelopes[at].reject("marking_ambiguous", f"the {markings[0]} header has two different values")
+        for at, fault in metadata.faults.items():
+            envelopes[at].reject("mission_metadata_invalid", f"the mission metadata {fault}")
+        if None in single:
+            for envelope in compress(envelopes, (ids is None for ids in single)):
+                _link_all_ids(envelope)
+        if not _RARE_HEADERS.isdisjoint(set().union(*headers)):
             for envelope in envelopes:
                 self._read_rare_headers(envelope)
         return envelopes
 
-    def _with_markings(self, delivery: Delivery) -> NatsEnvelope:
-        subject, priority, classification, labels, metadata = self._defaults[delivery.subject]
-        text: str | None
+    def _metadata(self, texts: list[str | None]) -> _Metadata:
+        present = list(filter(None, texts))
         try:
-            text = readable = delivery.headers.decode()
-        except UnicodeDecodeError:
-            text, readable = None, delivery.headers.decode(errors="backslashreplace")
-        headers, ambiguous = self._read_headers(readable)
-        labels_list, labels_text = self._labels[headers.get("labels", labels)]
-        # Positional: keywords cost 0.4 microseconds a message here.
-        envelope = NatsEnvelope(
-            delivery,
-            subject,
-            text,
-            headers,
-            headers.get("message_id"),
-            headers.get("priority", priority),
-            headers.get("classification", classification),
-            labels_list,
-            labels_text,
-            NULL,
-            None,
-            NULL,
-            None,
-            {},
-        )
-        if ambiguous:
-            envelope.ambiguous = ambiguous
-            envelope.reject("marking_ambiguous", f"the {ambiguous[0]} header has two different values")
-        if metadata:
-            headers.setdefault("mission_metadata", metadata)
-        return envelope
-
-    def _read_metadata(self, envelopes: list[NatsEnvelope]) -> None:
-        texts = [each.known_headers["mission_metadata"] for each in envelopes]
-        try:
-            values, raws = _json_headers(texts, self._max_metadata_bytes)
+            values, raws = _json_headers(present, self._max_metadata_bytes)
         except ValueError as error:
-            if len(envelopes) == 1:
-                return envelopes[0].reject("mission_metadata_invalid", f"the mission metadata {error}")
-            for envelope in envelopes:
-                self._read_metadata([envelope])
-            return None
-        for envelope, metadata, raw in zip(envelopes, values, map(Raw, raws), strict=True):
-            envelope.mission_metadata, envelope.mission_metadata_json = metadata, raw
-            if (single := single_ids(metadata)) is not None:
-                envelope.lineage = single
-                continue
-            ids = ids_in(metadata)
-            envelope.lineage = dict(ids)
-            if len(envelope.lineage) < len(ids):  # A field has several values.
-                envelope.lineage = {}
-                for field, value in ids:
-                    envelope.link(field, value)
-        return None
+            if len(texts) == 1:
+                return _Metadata([None], [NULL], {0: str(error)})
+            alone = [self._metadata([text]) for text in texts]
+            faults = {at: each.faults[0] for at, each in enumerate(alone) if each.faults}
+            return _Metadata([each.values[0] for each in alone], [each.raws[0] for each in alone], faults)
+        if len(present) == len(texts):
+            return _Metadata(values, list(map(Raw, raws)), {})
+        parsed, unparsed = iter(values), map(Raw, raws)
+        return _Metadata(
+            [next(parsed) if text else None for text in texts], [next(unparsed) if text else NULL for text in texts], {}
+        )
 
     def _read_rare_headers(self, envelope: NatsEnvelope) -> None:
         if text := envelope.known_headers.get("security_labels"):

@@ -4,6 +4,7 @@ import logging
 import os
 import re
 from importlib.resources import files
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
@@ -96,6 +97,25 @@ class Profiles:
             parts[own_key], profile = profile, None
         embedded = [(each, metadata[key], f"metadata.{key}") for key, each in parts.items()]
         return [(profile, metadata, "metadata"), *embedded] if profile else embedded
+
+    def have_nothing_to_say(self, all_metadata: list[dict[str, Any]]) -> bool:
+        """Say quickly whether `check` would pass each of these and draw nothing, as when a gateway sends one kind."""
+        names = list(map(dict.get, all_metadata, repeat("profile")))
+        versions = list(map(dict.get, all_metadata, repeat("profile_version")))
+        if not names:
+            return True
+        if (
+            names.count(names[0]) < len(names)
+            or len({*map(type, versions)}) > 1
+            or versions.count(versions[0]) < len(names)
+        ):
+            return False
+        if not set().union(*all_metadata).isdisjoint(self._embedded_keys):
+            return False
+        if (profile := self.named_by(all_metadata[0])) is None:
+            return names[0] is None
+        is_allowed = not self._allowed or profile.declared.name in self._allowed
+        return is_allowed and not profile.declares_more and all(map(profile.is_valid, all_metadata))
 
     def check(self, envelope: NatsEnvelope, metadata: dict[str, Any]) -> Findings | None:
         """A fault is noted on the envelope. None if the profiles draw nothing from the message."""
