@@ -9,7 +9,7 @@ from nats_sinks.accounting.stored import Latest, Stored
 from nats_sinks.common.times import parse_time
 from nats_sinks.errors import Denied
 from nats_sinks.jetstream.connection import Connection
-from nats_sinks.jetstream.streams import next_message
+from nats_sinks.jetstream.streams import StreamInfo, next_message
 from nats_sinks.records.record import Notice
 from nats_sinks.store.storage import END
 
@@ -27,6 +27,27 @@ class Fork(NamedTuple):
     why: str
     surely_shared_through: int = END
     """Lower than `shared_through`, if even that is an estimate."""
+
+
+async def _first_from(connection: Connection, stream: StreamInfo, sequence: int) -> Message | None:
+    """Return the first message from that sequence on, if there is one and we may read it."""
+    try:
+        found = await next_message(connection, stream.name, sequence)
+    except Denied:
+        return None
+    return Message(found.stream_sequence, found.jetstream_at_ns) if found else None
+
+
+async def still_has(connection: Connection, stream: StreamInfo, known: Message) -> bool | None:
+    """Say whether that sequence still names that message. None if the stream cannot tell us."""
+    if known in ((stream.last, stream.last_at_ns), (stream.first, stream.first_at_ns)):
+        return True
+    if not stream.first <= known.sequence <= stream.last:
+        return None
+    if (found := await _first_from(connection, stream, known.sequence)) and found.sequence == known.sequence:
+        return found == known
+    is_there = known.sequence == stream.last and stream.last_at_ns and not stream.has_holes
+    return False if is_there and not stream.skips_sequences else None
 
 
 class ForkCheck:
@@ -49,7 +70,7 @@ class ForkCheck:
             return await self._where(f"it ends at #{self._stream.last}, and had reached #{self._top}")
         mark = self._generation.mark
         for known in sorted(filter(None, {self._latest.message, mark.stream_last}), reverse=True):
-            if (same := await self._still_has(known)) is not None:
+            if (same := await still_has(self._connection, self._stream, known)) is not None:
                 return None if same else await self._where(f"its #{known.sequence} is another message now")
         # It no longer holds a message that we know, or we may not read it.
         # A crash sets a consumer back too. A work queue with no limit would still have any new messages.
@@ -75,23 +96,7 @@ class ForkCheck:
         return await self._is_stored(Message(self._stream.first, self._stream.first_at_ns or 0))
 
     async def _next(self, sequence: int) -> Message | None:
-        """Return the first message from that sequence on, if there is one and we may read it."""
-        try:
-            found = await next_message(self._connection, self._stream.name, sequence)
-        except Denied:
-            return None
-        return Message(found.stream_sequence, found.jetstream_at_ns) if found else None
-
-    async def _still_has(self, known: Message) -> bool | None:
-        stream = self._stream
-        if known in ((stream.last, stream.last_at_ns), (stream.first, stream.first_at_ns)):
-            return True
-        if not stream.first <= known.sequence <= stream.last:
-            return None
-        if (found := await self._next(known.sequence)) and found.sequence == known.sequence:
-            return found == known
-        is_there = known.sequence == stream.last and stream.last_at_ns and not stream.has_holes
-        return False if is_there and not stream.skips_sequences else None
+        return await _first_from(self._connection, self._stream, sequence)
 
     async def _where(self, why: str) -> Fork:
         stream, top = self._stream, min(self._top, self._stream.last)

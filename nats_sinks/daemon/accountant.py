@@ -62,6 +62,10 @@ class Accountant:
         return self._epoch == self._connection.epoch
 
     @property
+    def has_peers(self) -> bool:
+        return self._books.has_peers
+
+    @property
     def may_pull(self) -> bool:
         return self._connection.epoch in (self._epoch, self._epoch_on_trust)
 

@@ -36,6 +36,8 @@ class Outlet:
         self.destination: Destination = self.store.log if self.store else SinkDestination(sink)
         what = "store" if self.name == DEFAULT_STORE else f"store {self.name}"
         self.thread = CallThread("sink", retrier_for(what, config, observer))
+        self.opened = asyncio.Event()
+        """It has passed the checks of a start, and may be written."""
 
     @property
     def busy_seconds(self) -> float:
@@ -47,6 +49,7 @@ class Outlet:
         return self.thread.retrier.holding or self.busy_seconds > _SILENT_SECONDS
 
     async def keep_ticking(self) -> None:
+        await self.opened.wait()
         while True:
             await asyncio.sleep(_TICK_SECONDS)
             await self.thread.until_done(self.destination.tick)
@@ -54,6 +57,7 @@ class Outlet:
     async def has_record_of(self, message: Delivery) -> bool:
         if self.store is None:
             return False
+        await self.opened.wait()
         return await self.thread.until_done(partial(self.store.log.has_delivery, delivery_id(message)))
 
     async def close(self) -> None:

@@ -7,7 +7,7 @@ with other routes.
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from hashlib import sha256
@@ -44,6 +44,14 @@ def require_same_stores(state: State, first_id: str, present_ids: Callable[[], S
             )
 
 
+def digest_of_routes(config: Config, stores: Mapping[str, str]) -> str:
+    """`stores` has what stands for each name, so that a new name alone changes nothing."""
+    routes = [route.model_dump() | {"store": stores[route.store]} for route in config.routes]
+    # A default marking or a policy decides a message's store too.
+    deciding = [config.message_metadata, config.mission_metadata, config.pre_sink_policy]
+    return sha256(encode([routes, *(each.model_dump(mode="json") for each in deciding)])).hexdigest()
+
+
 def adopt_routes(config: Config, ids: Sequence[str], *, were_used: bool, newest_ns: int) -> int:
     """Note the routes in the state directory. Returns the time up to which a message may have gone by others."""
     state, name = State(config.ledger), f"routes/{ids[0]}.json"
@@ -51,10 +59,7 @@ def adopt_routes(config: Config, ids: Sequence[str], *, were_used: bool, newest_
     if len(ids) == 1:
         return 0
     by_name = dict(zip(config.store_names, ids, strict=True))
-    routes = [route.model_dump() | {"store": by_name[route.store]} for route in config.routes]
-    # A default marking or a policy decides a message's store too.
-    deciding = [config.message_metadata, config.mission_metadata, config.pre_sink_policy]
-    digest = sha256(encode([routes, *(each.model_dump(mode="json") for each in deciding)])).hexdigest()
+    digest = digest_of_routes(config, by_name)
     saved = read_routing(state.directory / name)
     changed_at_ns = saved.changed_at_ns if saved else 0
     if were_used and not (saved and saved.digest == digest):
@@ -95,7 +100,7 @@ async def _ask(outlet: Outlet, deliveries: set[DeliveryId]) -> set[DeliveryId] |
     """Return None if the store does not answer."""
     assert outlet.store
     with suppress(StoreUnavailable, TimeoutError):
-        if not outlet.is_down:
+        if outlet.opened.is_set() and not outlet.is_down:
             async with asyncio.timeout(_PATIENCE_SECONDS):
                 return await outlet.thread.once(partial(_recorded, outlet.store.log, deliveries))
     return None

@@ -11,13 +11,14 @@ from nats_sinks.config.model import Config
 from nats_sinks.daemon import ownership, placement, recovery
 from nats_sinks.daemon.admission_pool import AdmissionPool, worker_count
 from nats_sinks.daemon.following import Followers
+from nats_sinks.daemon.head_start import HeadStart
 from nats_sinks.daemon.observer import Observer, Observers, Pulse
 from nats_sinks.daemon.outlet import JointJournal, Journal, Outlet, retrier_for
 from nats_sinks.daemon.reporter import Reporter
 from nats_sinks.daemon.source import Shared, Source
 from nats_sinks.daemon.tasks import Tasks, all_of
 from nats_sinks.daemon.uploads import Uploads
-from nats_sinks.errors import CustodyError, LeftBehind
+from nats_sinks.errors import CustodyError, LeftBehind, StoreUnavailable
 from nats_sinks.followers import checkpoints
 from nats_sinks.store.contract import Sink
 from nats_sinks.store.digest_key import digest_key_for_writing
@@ -25,6 +26,7 @@ from nats_sinks.store.plugins import make_sink, open_stores
 from nats_sinks.store.store import Store
 
 _PULSE_SECONDS = 0.5
+_OPENING_SECONDS = 0.01
 _SPACE_SECONDS = 30.0
 _FINISH_SECONDS = 5.0
 _LAST_STEP_SECONDS = 2.0
@@ -59,6 +61,8 @@ class Runner:
         retriers = (retrier_for(what, config, observer) for what in ("dlq", "artifacts"))
         shared = Shared(self._outlets, router.admissions[0], self._pool, observer, self._tasks, *retriers)
         self._sources = [Source(each, shared) for each in config.by_source()]
+        self._head_start = HeadStart(config, self._outlets, self._sources)
+        self._routes_changed_at_ns = 0
 
     def stop(self) -> None:
         """Stop pulling, store what is in hand, and let `run` return."""
@@ -88,46 +92,87 @@ class Runner:
         for source in self._sources:
             await source.bind(drain=drain)
         self._tasks.start(self._pulse())
-        first = self._outlets[0]
-        for source in self._sources if first.store else ():
-            check = partial(ownership.refuse_other_store, self._stores[first], source.consumer.info)
-            await first.thread.until_done(check)
-        were_used = False
-        for outlet in self._outlets:
-            if len(self._outlets) > 1:
-                were_used |= await outlet.thread.until_done(partial(_is_used, self._stores[outlet]))
-            await outlet.thread.until_done(outlet.destination.start)
+        if subject := self._stores and self._config.ledger.checkpoint_subject:
+            for source in self._sources:
+                checkpoints.refuse_loop(subject, source.stream, source.consumer.info.filters)
+        changed_at_ns = await self._head_start.take()
+        if changed_at_ns is None or drain:
+            were_used = any([await self._open(outlet) for outlet in self._outlets])
+        else:
+            were_used = True
+            await self._open_all_that_answer(changed_at_ns)
+        is_early = not all(outlet.opened.is_set() for outlet in self._outlets)
         for source in self._sources:
             await source.start_artifacts()
+        if is_early:
+            await self._start_pulling()
+            for outlet in self._outlets:
+                await outlet.opened.wait()
         if self._stores:
             await self._start_evidence(were_used)
-        places = [await outlet.thread.until_done(outlet.sink.describe) for outlet in self._outlets]
-        consumers = [f"stream {each.consumer.stream}, consumer {each.consumer.name}" for each in self._sources]
-        self._observer.started(f"{self._sources[0].connection.address}, {'; '.join(consumers)}", "; ".join(places))
-        self._tasks.start(*(outlet.keep_ticking() for outlet in self._outlets))
+        if not is_early:
+            await self._start_pulling()
         for source in self._sources:
-            source.start_pulling()
+            source.start_accounting()
         await (self._each_source(Source.drained) if drain else asyncio.Event().wait())
 
+    async def _open(self, outlet: Outlet) -> bool:
+        """Returns whether it is one of several stores, and had a log."""
+        store, call = outlet.store, outlet.thread.until_done
+        if store and outlet is self._outlets[0]:
+            for source in self._sources:
+                await call(partial(ownership.refuse_other_store, store, source.consumer.info))
+        was_used = bool(store and len(self._outlets) > 1 and await call(partial(_is_used, store)))
+        await call(outlet.destination.start)
+        if store:
+            await call(partial(recovery.prepare, store, self._digest_key))
+        outlet.opened.set()
+        return was_used
+
+    async def _open_all_that_answer(self, routes_changed_at_ns: int) -> None:
+        """Return once some store is open, and each other one is open or down. Those are tried on."""
+
+        async def reopen(outlet: Outlet, store: Store) -> None:
+            await outlet.thread.until_done(partial(_require_used, store))
+            await self._open(outlet)
+
+        self._tasks.start(*(reopen(*each) for each in self._stores.items()))
+        while True:
+            closed = [outlet for outlet in self._outlets if not outlet.opened.is_set()]
+            if len(closed) < len(self._outlets) and all(outlet.is_down for outlet in closed):
+                break
+            await asyncio.sleep(_OPENING_SECONDS)
+        self._routes_changed_at_ns = routes_changed_at_ns
+        for source in self._sources:
+            source.trust_stream(routes_changed_at_ns)
+
     async def _start_evidence(self, were_used: bool) -> None:
-        config, first, ids = self._config, self._outlets[0], []
-        for outlet, store in self._stores.items():
-            await outlet.thread.until_done(partial(recovery.prepare, store, self._digest_key))
-            ids.append(await outlet.thread.until_done(store.log.store_id))
+        config, first = self._config, self._outlets[0]
+        ids = [await outlet.thread.until_done(store.log.store_id) for outlet, store in self._stores.items()]
         newest_ns = max(source.stream.last_at_ns or 0 for source in self._sources)
-        changed_at_ns = placement.adopt_routes(config, ids, were_used=were_used, newest_ns=newest_ns)
+        self._routes_changed_at_ns = placement.adopt_routes(config, ids, were_used=were_used, newest_ns=newest_ns)
         if config.stores:
             retrier = retrier_for("accounting", config, self._observer)
             self._journal = JointJournal(list(self._stores.values()), first.thread, retrier)
         else:
             self._journal = Journal(self._stores[first].log, first.thread)
         for source in self._sources:
-            await source.start_evidence(self._journal, ids[0], changed_at_ns)
-        if subject := config.ledger.checkpoint_subject:
-            for source in self._sources:
-                checkpoints.refuse_loop(subject, source.stream, source.consumer.info.filters)
-        self._followers.start(self._tasks, self._sources[0].connection)
-        self._tasks.start(self._measure_space(), self._uploads.keep_up())
+            await source.start_evidence(self._journal, ids[0], self._routes_changed_at_ns)
+        self._tasks.start(self._measure_space())
+
+    async def _start_pulling(self) -> None:
+        if self._stores:
+            self._followers.start(self._tasks, self._sources[0].connection)
+            self._tasks.start(self._uploads.keep_up())
+        places = [
+            outlet.store.describe() if outlet.store else await outlet.thread.until_done(outlet.sink.describe)
+            for outlet in self._outlets
+        ]
+        consumers = [f"stream {each.consumer.stream}, consumer {each.consumer.name}" for each in self._sources]
+        self._observer.started(f"{self._sources[0].connection.address}, {'; '.join(consumers)}", "; ".join(places))
+        self._tasks.start(*(outlet.keep_ticking() for outlet in self._outlets))
+        for source in self._sources:
+            source.start_pulling()
 
     # Stopping
 
@@ -140,6 +185,9 @@ class Runner:
         await self._each_source(Source.stop_pulling)
         await self._tasks.until_one_ends(self._each_source(Source.hands_empty), asyncio.sleep(_FINISH_SECONDS))
         await self._each_source(Source.confirm_acks)
+        if self._config.stores:
+            leaving = self._head_start.leave(self._routes_changed_at_ns)
+            await self._tasks.until_one_ends(leaving, asyncio.sleep(_LAST_STEP_SECONDS))
         if any(outlet.thread.retrier.holding for outlet in self._outlets):
             return
         if not all(source.connection.connected for source in self._sources):
@@ -194,3 +242,9 @@ class Runner:
 
 def _is_used(store: Store) -> bool:
     return store.log.storage.exists() and bool(store.log.storage.logs())
+
+
+def _require_used(store: Store) -> None:
+    if not _is_used(store):
+        advice = f"If it is gone for good, run `nats-sink recover CONFIG --accept --store {store.config.store_name}`"
+        raise StoreUnavailable(f"The store {store.describe()} is gone. Mount it or move it back. {advice}.")

@@ -81,10 +81,14 @@ class Source:
         self._letters_sent: LettersSent | None = None
         self._lag = Lag()
         self._routes_changed_at_ns = 0
+        self._bound_in_epoch = -1
+        self._early_epoch: int | None = None
+        """During a head start, the one connection on which it may pull."""
 
     # The ACK rule
 
     async def _commit(self, batch: Batch, outlet: Outlet) -> None:
+        await outlet.opened.wait()
         started = time.monotonic()
         if len(self._outlets) > 1 and not (batch := await self._not_elsewhere(batch, outlet)):
             return
@@ -134,6 +138,7 @@ class Source:
     # Starting, in this order
 
     async def bind(self, *, drain: bool) -> None:
+        self._bound_in_epoch = self.connection.epoch
         await self.consumer.bind()
         if subject := self.config.dead_letter.active_subject:
             dlq = await DeadLetterStream.find(self.connection, subject, self.consumer.info.filters)
@@ -159,17 +164,27 @@ class Source:
                 )
                 self._intake.manifests.append(manifests)
 
+    def trust_stream(self, routes_changed_at_ns: int) -> None:
+        """Allow pulls before `start_evidence`: the stream, as `bind` saw it, is the one that the logs know."""
+        self._routes_changed_at_ns, self._early_epoch = routes_changed_at_ns, self._bound_in_epoch
+
+    @property
+    def is_alone_on_known_stream(self) -> bool:
+        if self._accountant:
+            return self._accountant.knows_stream and not self._accountant.has_peers
+        return self._early_epoch == self.connection.epoch
+
     async def start_evidence(self, journal: Journal, store_id: str, routes_changed_at_ns: int) -> None:
         """Start what only a store has: its account of the stream, and notices of letters."""
         first = self._outlets[0]
         assert first.store
-        self._routes_changed_at_ns = routes_changed_at_ns
+        self._routes_changed_at_ns, self._early_epoch = routes_changed_at_ns, -1
         await ownership.name_store(self.consumer, self.config, store_id)
         books = await Books.open(journal, self._observer)
         healer = Healer(self.connection, self._in_flight, self._admit, self._observer)
         accountant = Accountant(self.connection, self.consumer, self._puller, self._in_flight, books, healer)
         await accountant.start()
-        self._accountant = accountant
+        self._accountant, self._early_epoch = accountant, None
         if self.config.dead_letter.active_subject:
             self._letters_sent = LettersSent(self.consumer, first.store.log, first.thread)
             self._tasks.start(self._letters_sent.keep_up())
@@ -178,6 +193,8 @@ class Source:
         self._tasks.start(
             *map(self._commit_batches, range(len(self._outlets))), self._puller.watch(), self._watch_lag()
         )
+
+    def start_accounting(self) -> None:
         if self._accountant:
             self._tasks.start(self._accountant.keep_up())
             if len(self._outlets) > 1:
@@ -238,6 +255,8 @@ class Source:
         self._shared.pool.take(deliveries, self._intake)
 
     def _has_room(self) -> bool:
+        if self._early_epoch not in (None, self.connection.epoch):
+            return False
         if self._accountant and not self._accountant.may_pull:
             return False
         if all(outlet.thread.retrier.holding for outlet in self._outlets):

@@ -27,6 +27,7 @@ class _Uploader(NamedTuple):
     thread: CallThread
 
     async def keep_up(self) -> None:
+        await self.outlet.opened.wait()
         while True:
             await self.thread.until_done(self.tier.catch_up)
             await asyncio.sleep(_POLL_SECONDS)

@@ -208,3 +208,54 @@ def test_the_fixture_keeps_named_stores_private_and_reads_them_as_one(tmp_path):
         assert sorted(each.classification for each in custody.records()) == ["PUBLIC", "SECRET"]
         assert [each.classification for each in read_records(custody.config.for_store("secret"))] == ["SECRET"]
         assert custody.verify().ok
+
+
+@pytest.mark.parametrize("down", ["secret", "store"])
+def test_a_restart_during_one_stores_outage_holds_only_its_messages(site, down):
+    add_secret_store(site)
+    site.configure(nats={"subject": "events.test"})
+    drain(site, [*marked("SECRET"), *marked("PUBLIC")])
+    away = (site.directory / down).rename(site.directory / "away")
+    working, first = ("default", 2) if down == "secret" else ("secret", 1)
+    daemon = site.start()
+    site.publish([*marked("SECRET"), *marked("PUBLIC")])
+    wait_for(lambda: sequences(site, working) == [first, first + 2])
+    daemon.stop()
+    daemon = site.start()
+    site.publish([*marked("SECRET"), *marked("PUBLIC"), message(subject="events.other")])
+    wait_for(lambda: len(sequences(site, working)) == 3)
+    away.rename(site.directory / down)
+    site.publish([*marked("SECRET"), *marked("PUBLIC")])
+    site.wait_until_acked()
+    wait_for(lambda: notices(site, "watermark")[-1]["through"] > 2)
+    daemon.stop()
+    assert (sequences(site, "secret"), sequences(site)) == ([1, 3, 5, 8], [2, 4, 6, 9])
+    assert (notices(site, "watermark")[-1]["through"], notices(site, "gap")) == (9, [])
+
+
+def test_there_is_no_head_start_unless_all_is_as_at_a_clean_stop(site):
+    async def take():
+        runner = Runner(site.config)
+        async with (source := runner._sources[0]).connection:
+            await source.bind(drain=False)
+            await runner._tasks.cancel()
+            return await runner._head_start.take()
+
+    add_secret_store(site)
+    drain(site, marked("SECRET", 2))
+    (path,) = site.state.glob("stops/*")
+    note = json.loads(path.read_text())
+    assert asyncio.run(take()) == 0
+    assert asyncio.run(take()) is None
+    (stood,) = note["sources"]
+    for change in (
+        {"delivered": 3},
+        {"stream_last": [3, 1]},
+        {"stream_last": [1, 1]},
+        {"created": "2020-01-01T00:00:00Z"},
+    ):
+        path.write_text(json.dumps(note | {"sources": [stood | change]}))
+        assert asyncio.run(take()) is None, change
+    path.write_text(json.dumps(note))
+    with_lists(site, routes=[])
+    assert asyncio.run(take()) is None
