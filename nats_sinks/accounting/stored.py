@@ -8,7 +8,7 @@ from nats_sinks.accounting.generations import WATERMARK, Generation, Message
 from nats_sinks.accounting.look import same_consumer
 from nats_sinks.common import ranges
 from nats_sinks.common.ranges import Range
-from nats_sinks.records.record import Notice, Record, Tombstone, is_replay
+from nats_sinks.records.record import NULL, Entry, Notice, Record, Tombstone, is_replay
 from nats_sinks.store.reader import Reader, windows_backwards
 from nats_sinks.store.storage import Arrival, Span
 
@@ -30,6 +30,13 @@ def _was_delivered(message: Record | Tombstone) -> bool:
     return isinstance(message, Record) and message.consumer_sequence > 0
 
 
+def _without_content(entry: Entry) -> Entry:
+    """Let go of the line, which can be very large."""
+    if isinstance(entry, Record):
+        entry.payload = entry.mission_metadata = entry.security_labels = NULL
+    return entry
+
+
 class Stored:
     def __init__(self, reader: Reader, generation: Generation) -> None:
         self._reader, self._generation = reader, generation
@@ -46,6 +53,14 @@ class Stored:
         while some := [each.sequence for each in islice(arrivals, _AT_ONCE)]:
             found += ranges.from_numbers(some)
         return ranges.merge(found)
+
+    def lowest(self, first: int, last: int) -> int | None:
+        """Return the lowest stored sequence in a range of any width. Each step reads only a few of its records."""
+        lowest = None
+        while some := [each.sequence for each in islice(self._arrivals(first, last), _NEAR)]:
+            lowest = min(some)
+            last = lowest - 1
+        return lowest
 
     def among(self, sequences: list[Range]) -> list[Range]:
         clusters = ranges.merge((first, last + _NEAR) for first, last in sequences)
@@ -112,7 +127,7 @@ class Stored:
     ) -> list[Record | Tombstone]:
         reader, generation, log = self._reader, self._generation, within.log
         for span in islice(windows_backwards(within), _LAST_WINDOWS):
-            entries = (entry for lines in reader.read(span) for _, entry in reader.decode(log, lines))
+            entries = (_without_content(entry) for lines in reader.read(span) for _, entry in reader.decode(log, lines))
             messages = [each for each in entries if not isinstance(each, Notice) and not is_replay(each)]
             ours = [
                 each

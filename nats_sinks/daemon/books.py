@@ -53,8 +53,10 @@ class Books:
         found: list[Range] = []
         while first <= last:
             end = min(last, first + _SEQUENCES_AT_ONCE) if first < likely_through else last
-            found += await self.ask(generation, partial(Stored.between, first=first, last=end))
+            found += (more := await self.ask(generation, partial(Stored.between, first=first, last=end)))
             first = end + 1
+            if not more and first <= last:  # A purge can span billions.
+                first = await self.ask(generation, partial(Stored.lowest, first=first, last=last)) or last + 1
         return found
 
     # Reading

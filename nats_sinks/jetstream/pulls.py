@@ -1,6 +1,7 @@
 """Keeps pull requests in flight while there is room for what they bring.
 
-Each slot is one subscription with at most one open pull, so every message is counted against its own pull.
+Each slot is one subscription with at most one open pull, so every message is counted against its own pull. A message
+that is too large for a pull is fetched by a wide one, which goes alone.
 """
 
 import asyncio
@@ -27,6 +28,8 @@ _SILENCE_SECONDS = 3.5
 _WATCH_SECONDS = 0.1
 _BURST_SECONDS = 0.25
 _FROZEN_SECONDS = 1.0
+_ENVELOPE_BYTES = 2**16
+"""The server counts a message's subjects too."""
 
 
 @dataclass
@@ -35,8 +38,31 @@ class PullSlot:
     inbox: bytes = b""
     """The open pull's, or empty. Each pull has its own, so that a late status cannot end the next."""
     asked: int = 0
+    asked_bytes: int = 0
     received: int = 0
     heard_at: float = 0.0
+
+
+@dataclass
+class _Wide:
+    """The size of pulls from a refusal until the large messages have passed.
+
+    Their bytes must allow for any message. So their count is what keeps smaller messages to the usual budget.
+    """
+
+    max_bytes: int
+    until: float
+    """Another worker may take the message. But server 2.9 offers a refused redelivery again only after `ack_wait`."""
+    messages: int = 1
+    has_brought_one: bool = False
+
+    def note(self, deliveries: list[Delivery], usual_bytes: int) -> None:
+        largest = max(len(each.subject) + len(each.reply) + len(each.headers) + len(each.body) for each in deliveries)
+        self.messages = max(1, _SLOTS * usual_bytes // largest)
+        if largest > usual_bytes:
+            self.has_brought_one = True
+        elif self.has_brought_one:
+            self.until = 0
 
 
 class _RateBudget:
@@ -68,6 +94,7 @@ class Puller:
             self._budget = _RateBudget(rate)
             self._messages = min(self._messages, math.ceil(rate * _WATCH_SECONDS))
         self._bytes = config.batch_bytes // _SLOTS
+        self._wide: _Wide | None = None
         self._slots = [PullSlot(b"%b%d" % (SLOT_PREFIX, number)) for number in range(_SLOTS)]
         # With as many tokens as the inbox for answers, so that one permission serves both.
         self._inbox = f"{connection.inbox_prefix}.{secrets.token_hex(12)}".encode()
@@ -86,7 +113,11 @@ class Puller:
         """Open a pull on each free slot. Call it whenever there may be room again."""
         if self._stopped or self._in_doubt or self._failure or not self._subscribed():
             return
+        if self._wide and time.monotonic() > self._wide.until:
+            self._wide = None
         for slot in self._slots:
+            if self._wide and any(each.inbox for each in self._slots):
+                return  # Two could outgrow what the server holds for a connection, and it would drop ours.
             if not slot.inbox and self._has_room() and (self._budget is None or self._budget.allows_a_pull()):
                 self._pull(slot)
 
@@ -103,11 +134,13 @@ class Puller:
     def _pull(self, slot: PullSlot) -> None:
         limit = self._consumer.info.limit
         expires = limit("max_expires", _EXPIRES_NS)
-        slot.asked = limit("max_batch", limit("max_ack_pending", self._messages))
+        messages = min(self._messages, self._wide.messages) if self._wide else self._messages
+        slot.asked = limit("max_batch", limit("max_ack_pending", messages))
+        slot.asked_bytes = limit("max_bytes", self._wide.max_bytes if self._wide else self._bytes)
         request = encode(
             {
                 "batch": slot.asked,
-                "max_bytes": limit("max_bytes", self._bytes),
+                "max_bytes": slot.asked_bytes,
                 "expires": expires,
                 "idle_heartbeat": min(_HEARTBEAT_NS, expires // 3),
             }
@@ -132,9 +165,14 @@ class Puller:
                         self._on_status(slot, status)
             if self._budget:
                 self._budget.spend(len(frames.deliveries))
-            self.refill()  # First, so that the server works while we do.
+            if not self._wide:
+                self.refill()  # First, so that the server works while we do.
             if frames.deliveries and not self._failure:
                 self._take(frames.deliveries)
+            if self._wide:
+                if frames.deliveries:
+                    self._wide.note(frames.deliveries, self._bytes)
+                self.refill()  # Last, since one such message can take all the room.
         except Exception as error:
             self._failure = self._failure or error
 
@@ -148,17 +186,20 @@ class Puller:
             raise CustodyError(f"The consumer {self._consumer.name} refuses our pulls: {status.description}.")
         if "size exceeds" in text:
             if not slot.received:
-                self._raise_budget()
+                self._widen(slot.asked_bytes)
         elif status.code not in (404, 408) and "batch completed" not in text and "leadership" not in text:
             self._in_doubt = True  # No leader, or a limit has changed: look at the consumer before pulling again.
 
-    def _raise_budget(self) -> None:
-        if self._consumer.info.limit("max_bytes", self._bytes) < self._bytes:
+    def _widen(self, refused_bytes: int) -> None:
+        info = self._consumer.info
+        if info.limit("max_bytes", refused_bytes + 1) <= refused_bytes:
             advice = "Raise or remove that setting"
             raise CustodyError(
                 f"The next message is larger than max_bytes of consumer {self._consumer.name}. {advice}."
             )
-        self._bytes = min(2 * self._bytes, max(self._bytes + 2**16, self._connection.max_payload + 2**16))
+        # The stream can hold messages from when the server's limit was higher.
+        max_bytes = max(self._connection.max_payload + _ENVELOPE_BYTES, 2 * refused_bytes)
+        self._wide = _Wide(max_bytes, until=time.monotonic() + 2 * info.ack_wait_seconds)
 
     async def watch(self) -> None:
         """Pull until cancelled. Raises if pulling can never work again."""

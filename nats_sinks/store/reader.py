@@ -24,6 +24,7 @@ _GROUP_LINES = 512
 _GROUP_BYTES = 2**20
 # A span of more subtrees than this is quicker to read by whole batches.
 _MAX_SUBTREES = 32
+_MAX_SUBTREE_BYTES = 2**23  # A larger one is read a batch at a time.
 _MAX_PROBLEMS = 5
 _MAX_WINDOW = 2**18
 
@@ -240,9 +241,9 @@ class Reader:
                 self._roots[log] = self._signed_roots(log, span.stop - 1)
             root = self._roots[log].get(number)
             expected = Tree(1 << height, (root,)) if root else None
-        if expected is None:
+        lines = self.storage.part_with(log).few_lines(span, _MAX_SUBTREE_BYTES) if expected is not None else None
+        if lines is None:
             return None
-        lines = self.storage.lines(span)
         hashed = hash_lines(lines)
         if Tree().extended(hashed.leaves) != expected:
             return None

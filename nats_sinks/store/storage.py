@@ -175,6 +175,10 @@ class Storage(ABC):
     def lines(self, span: Span) -> list[bytes]:
         """Return the lines of a few entries."""
 
+    def few_lines(self, span: Span, max_bytes: int) -> list[bytes] | None:
+        """Do as `lines`. It may return None if they are larger than this."""
+        return self.lines(span)
+
     def absent(self, log: str) -> list[str]:
         """Name any part of the log that can be seen to be gone without reading it."""
         return []

@@ -5,6 +5,7 @@ import os
 import sys
 import time
 from contextlib import suppress
+from io import BytesIO
 from pathlib import Path
 
 from nats_sinks.common.durable import open_private, sync_directory, write_all
@@ -15,6 +16,7 @@ from nats_sinks_file.segment_file import Segment, SegmentFile
 from nats_sinks_file.segments import MAX_LINE_BYTES, read_line
 
 _CACHED_BYTES = 2**20
+_KEPT_BUFFER_BYTES = 2**24
 
 
 class Appender:
@@ -24,7 +26,7 @@ class Appender:
         self._options = options
         self._log = log
         self._descriptor: int | None = None
-        self._buffer, self._staged = bytearray(), 0  # It never shrinks, so that each batch reuses its memory.
+        self._buffer = BytesIO()  # Each batch reuses its memory. A bytearray would copy what it is given twice.
         self.segment = last
         """The one that is open."""
         if last and not last.is_compressed:
@@ -44,17 +46,21 @@ class Appender:
 
     def stage(self, lines: list[bytes]) -> None:
         """Add to the next batch, in memory."""
-        data = b"\n".join([*lines, b""])
-        if len(data) > MAX_LINE_BYTES and max(map(len, lines)) >= MAX_LINE_BYTES:
+        if max(map(len, lines), default=0) >= MAX_LINE_BYTES:
             raise OSError(errno.EFBIG, f"A record is above {MAX_LINE_BYTES} bytes, which no reader would accept")
-        self._buffer[self._staged : self._staged + len(data)] = data
-        self._staged += len(data)
+        pieces = [b"\n"] * (2 * len(lines))
+        pieces[::2] = lines
+        self._buffer.writelines(pieces)
 
     def append(self, first: int, *, may_roll: bool = True) -> int:
         """Make the staged batch, whose first entry is `first`, durable. Returns its size."""
-        size, self._staged = self._staged, 0
-        with memoryview(self._buffer)[:size] as data:
+        buffer, size = self._buffer, self._buffer.tell()
+        self._buffer = BytesIO()  # An error's traceback may keep a view of the old one.
+        with buffer.getbuffer() as whole, whole[:size] as data:
             self._write(first, data, may_roll)
+        if size <= _KEPT_BUFFER_BYTES:
+            self._buffer = buffer
+            buffer.seek(0)
         return size
 
     def _write(self, first: int, data: memoryview, may_roll: bool) -> None:

@@ -38,6 +38,10 @@ KEY_SEPARATOR = "\0"
 REBUILD_ADVICE = "`nats-sink recover CONFIG` rebuilds it"
 
 _MAX_STRETCHES = 48
+_JUMP = 2**20
+"""Sequences that are further apart than this, as after a purge, go in stretches of their own."""
+_MAX_GROUPS = 2**12
+"""Looking up more groups than this costs more than reading their runs."""
 
 VERSION = 4
 SCHEMA = f"""
@@ -64,7 +68,11 @@ class Stretch(NamedTuple):
     highest: int
 
     def joined(self, later: "Stretch") -> "Stretch":
-        return Stretch(self.first_run, later.last_run, min(self.lowest, later.lowest), max(self.highest, later.highest))
+        lowest, highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
+        return Stretch(min(self.first_run, later.first_run), later.last_run, lowest, highest)
+
+    def is_near(self, other: "Stretch") -> bool:
+        return other.lowest <= self.highest + _JUMP and self.lowest <= other.highest + _JUMP
 
 
 class Progress(msgspec.Struct):
@@ -91,12 +99,17 @@ class Progress(msgspec.Struct):
         distinct = set(streams)
         for stream in distinct:
             own = sequences if len(distinct) == 1 else list(compress(sequences, map(stream.__eq__, streams)))
-            stretches, new = self.sequences.setdefault(stream, []), Stretch(run, run, min(own), max(own))
-            if stretches and stretches[-1].last_run == run:
-                new = stretches.pop().joined(new)
-            stretches.append(new)
-            if len(stretches) > _MAX_STRETCHES:
-                _join_two(stretches)
+            stretches = self.sequences.setdefault(stream, [])
+            for lowest, highest in _between_jumps(own):
+                new = Stretch(run, run, lowest, highest)
+                if stretches and stretches[-1].last_run == run and stretches[-1].is_near(new):
+                    new = stretches.pop().joined(new)
+                stretches.append(new)
+                if len(stretches) > _MAX_STRETCHES:
+                    _join_two(stretches)
+
+    def highest_sequence(self, stream: str) -> int:
+        return max((each.highest for each in self.sequences.get(stream, ())), default=0)
 
     def note_entries(self, block: int, entries: Sequence[Entry]) -> None:
         messages = [entry for entry in entries if not isinstance(entry, Notice)]
@@ -114,13 +127,26 @@ class Progress(msgspec.Struct):
         """Say whether a search for any of a block's entries would look at its run."""
         needed, run = Progress(), block // RUN_BLOCKS
         needed.note_entries(block, entries)
-        for stream, [new] in needed.sequences.items():
+        for stream, stretches in needed.sequences.items():
             here = (each for each in self.sequences.get(stream, ()) if each.first_run <= run <= each.last_run)
-            if not any(each.lowest <= new.lowest and new.highest <= each.highest for each in here):
-                return False
+            for first, last in ranges.without(map(_span, stretches), map(_span, here)):
+                messages = (each for each in entries if not isinstance(each, Notice) and each.stream == stream)
+                if any(first <= each.stream_sequence <= last for each in messages):
+                    return False
         return needed.newest_ns <= self.newest_ns and all(
             ranges.within([(run, run)], self.notices.get(kind, ())) for kind in needed.notices
         )
+
+
+def _span(stretch: Stretch) -> ranges.Range:
+    return stretch.lowest, stretch.highest
+
+
+def _between_jumps(sequences: list[int]) -> list[ranges.Range]:
+    lowest, highest = min(sequences), max(sequences)
+    if highest - lowest <= _JUMP:
+        return [(lowest, highest)]
+    return [(first, last - _JUMP) for first, last in ranges.merge((each, each + _JUMP) for each in sequences)]
 
 
 def _join_two(stretches: list[Stretch]) -> None:
@@ -268,12 +294,18 @@ class Index:
         for first, last in progress.notices.get(kind, ()):
             yield from self.blocks(notice_key(kind), max(start, first * RUN), min(stop, (last + 1) * RUN))
 
-    def delivery_blocks(self, progress: Progress, stream: str, group: int) -> Iterator[int]:
-        """Yield the blocks that may hold a group of sequences. It reads only the runs whose range has any."""
+    def delivery_blocks(self, progress: Progress, stream: str, first: int, last: int) -> Iterator[int]:
+        """Yield the blocks that may hold any of these sequences. It reads only the runs whose range has any."""
         for each in progress.sequences.get(stream, ()):
-            if each.lowest // SEQUENCE_GROUP <= group <= each.highest // SEQUENCE_GROUP:
-                stop = min(progress.size, (each.last_run + 1) * RUN)
-                yield from self.blocks(delivery_key(stream, group), each.first_run * RUN, stop)
+            if (lowest := max(first, each.lowest)) > (highest := min(last, each.highest)):
+                continue
+            start, stop = each.first_run * RUN, min(progress.size, (each.last_run + 1) * RUN)
+            groups = range(lowest // SEQUENCE_GROUP, highest // SEQUENCE_GROUP + 1)
+            if len(groups) > _MAX_GROUPS:
+                yield from range(start // BLOCK, -(-stop // BLOCK))
+            else:
+                for group in groups:
+                    yield from self.blocks(delivery_key(stream, group), start, stop)
 
     @garbled_text()
     def subtrees(self, index: int) -> Subtrees | None:

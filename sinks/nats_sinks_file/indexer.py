@@ -5,6 +5,7 @@ import os
 import sqlite3
 import time
 from array import array
+from collections import deque
 from collections.abc import Sequence
 from itertools import groupby
 from pathlib import Path
@@ -32,6 +33,10 @@ _SAVE_SECONDS = 30
 _SAVE_BYTES = 4 * 2**20
 _MIN_SAVE_SECONDS = 1
 _PAGE_BYTES = 4096
+_RECENT_NOTICES = 64
+# SQLite locks readers out from when it spills changed pages to the file until the commit. So a save comes first.
+_MAX_CHANGED_PAGES = 8192
+_SPILL_PAGES = 2 * _MAX_CHANGED_PAGES + 1  # SQLite takes a multiple of 256 to mean never.
 # A rebuild inserts this many identities at once, so that several share each visit to a page.
 _CLAIMS_AT_ONCE = 20_000
 _ADD_CLAIMS = (
@@ -62,12 +67,13 @@ class Indexer(Index):
         path = index.index_path(folder.path, log)
         os.close(open_private(path, os.O_WRONLY | os.O_CREAT))
         super().__init__(sqlite3.connect(path, isolation_level=None, timeout=1))
-        self._unsaved_bytes = 0
+        self._unsaved_bytes = self._unsaved_claims = 0
         self._saved_at = self._catalogued_at = time.monotonic()
         self._catalogued: list[int] | None = None
         try:
             # A rollback journal, not WAL: a read-only copy then opens, and erased rows leave no trace.
             self._db.executescript("PRAGMA secure_delete = ON; PRAGMA cache_size = -8192;")
+            self._db.execute(f"PRAGMA cache_spill = {_SPILL_PAGES}")
             if not self._db.execute("SELECT 1 FROM sqlite_schema").fetchone():
                 self._db.executescript(f"PRAGMA auto_vacuum = FULL; BEGIN; {index.SCHEMA}")
                 self._save_progress(Progress())
@@ -82,6 +88,8 @@ class Indexer(Index):
                 raise sqlite3.DatabaseError("it has lost some identities")
             self._load(self.done.size // RUN)
             self._catch_up(files)
+            self._notices: deque[tuple[int, str]] = deque()
+            self._notices_from = self.done.size
         except BaseException:
             self.close()
             raise
@@ -149,6 +157,15 @@ class Indexer(Index):
     def add_notices(self, notices: Sequence[Notice], signed: Signed, size_in_bytes: int) -> None:
         self._post_entries(notices)
         self._advance(signed.commit, signed.roots, size_in_bytes)
+        self._notices += ((notice.log_index, notice.kind) for notice in notices)
+        while len(self._notices) > _RECENT_NOTICES:
+            self._notices_from = self._notices.popleft()[0] + 1
+
+    def recent_notices(self, kinds: Sequence[str], start: int, stop: int) -> list[int] | None:
+        """Return their exact places, which spares reading the records around them. None if those are not all known."""
+        if start < self._notices_from:
+            return None
+        return [at for at, kind in self._notices if start <= at < stop and kind in kinds]
 
     def _post_entries(self, entries: Sequence[Entry]) -> None:
         self._begin()
@@ -175,12 +192,17 @@ class Indexer(Index):
             [(identity, entry, claim.content) for entry, claim in holders for identity in claim.identities]
         )
         self._advance(commit, signed.roots, size_in_bytes)
+        if self._unsaved_claims >= _MAX_CHANGED_PAGES and self._page_count() >= _MAX_CHANGED_PAGES:
+            self.save(now=True)
+
+    def _page_count(self) -> int:
+        return int(self._db.execute("PRAGMA page_count").fetchone()[0])
 
     def _add_claims(self, claims: list[tuple[str, int, str | None]]) -> None:
         # One statement, in which SQLite works while admission has the interpreter.
         if claims:
             self.done.claims += self._db.execute(_ADD_CLAIMS, (encode(claims).decode(),)).rowcount
-            # Each may dirty a page, and once those outgrow the cache, SQLite locks readers out until the save.
+            self._unsaved_claims += len(claims)  # Each may change a page.
             self._unsaved_bytes += _PAGE_BYTES * len(claims)
 
     def _begin(self) -> None:
@@ -237,7 +259,7 @@ class Indexer(Index):
         due = age > _SAVE_SECONDS or (age > _MIN_SAVE_SECONDS and self._unsaved_bytes > _SAVE_BYTES)
         if self._db.in_transaction and (now or due):
             self._write_run(self.done.size)
-            self._saved_at = time.monotonic()
+            self._saved_at, self._unsaved_claims = time.monotonic(), 0
             try:
                 self._db.commit()
                 self._unsaved_bytes = 0

@@ -73,6 +73,14 @@ def read_lines(file: SegmentFile) -> Iterator[bytes]:
     return iter(partial(read_line, file), b"")
 
 
+def _line_starts(file: SegmentFile) -> Iterator[bytes]:
+    """Go past each line, and yield only its start."""
+    while line := file.readline(_READ_BYTES):
+        if line[-1] != _LF:
+            file.seek(_line_end(file, file.tell(), file.size))
+        yield line
+
+
 def commits_backwards(file: SegmentFile, end: int) -> Iterator[tuple[Commit | None, int]]:
     """Each whole commit line that starts before `end`, last first, with the offset just past it."""
     marker, step = b"\n" + COMMIT_PREFIX, 2**13
@@ -95,13 +103,13 @@ def _seek_entry(file: SegmentFile, index: int) -> int:
         middle = (low + high) // 2
         found = index
         if file.seek(_line_end(file, middle, high)) < high:
-            found = next((found for found in map(entry_index, read_lines(file)) if found is not None), index)
+            found = next((found for found in map(entry_index, _line_starts(file)) if found is not None), index)
         if found < index:
             low = file.tell()
         else:
             high = middle
     file.seek(low)
-    for line in read_lines(file):
+    for line in _line_starts(file):
         if (entry_index(line) or 0) >= index:
             break
         low = file.tell()

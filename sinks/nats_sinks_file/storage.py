@@ -162,6 +162,15 @@ class FileStorage(Storage):
         with self.faults():
             return [line[:-1] for line in self._files(span.log, span.stop).lines(span.start, span.stop)]
 
+    def few_lines(self, span: Span, max_bytes: int) -> list[bytes] | None:
+        lines = []
+        with self.faults():
+            for line in self._files(span.log, span.stop).lines(span.start, span.stop):
+                if (max_bytes := max_bytes - len(line)) < 0:
+                    return None
+                lines.append(line[:-1])
+        return lines
+
     def absent(self, log: str) -> list[str]:
         with self.faults():
             files = self._files(log)
@@ -211,6 +220,10 @@ class FileStorage(Storage):
             return (block for kind in kinds for block in index.notice_blocks(progress, kind, start, stop))
 
         for span in [within] if within else [Span(log, 0, END) for log in self.logs()]:
+            live = self.live_indexes.get(span.log)
+            if live and (places := live.recent_notices(kinds, span.start, span.stop)) is not None:
+                yield from (Span(span.log, at, at + 1) for at in places)
+                continue
             for log, start, stop in self._spans(span, blocks):
                 with self.faults():
                     parts = list(self._files(log, stop).narrowed_to_notices(start, stop, kinds))
@@ -218,11 +231,7 @@ class FileStorage(Storage):
 
     def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
         def blocks(index: Index, progress: Progress, start: int, stop: int) -> Iterator[int]:
-            # A purge can span billions.
-            stored = [(each.lowest, each.highest) for each in progress.sequences.get(stream, ())]
-            for lowest, highest in ranges.within(stored, [(first, last)]):
-                for group in range(lowest // SEQUENCE_GROUP, highest // SEQUENCE_GROUP + 1):
-                    yield from index.delivery_blocks(progress, stream, group)
+            return index.delivery_blocks(progress, stream, first, last)
 
         with self.faults():
             for log in self.logs():

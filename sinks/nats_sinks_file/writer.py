@@ -155,11 +155,22 @@ class Writer:
     # What the store already has
 
     def _earlier(self, batch: Batch) -> dict[DeliveryId, Earlier]:
-        """Look up the deliveries that could be stored already: one that is later than all before it cannot be."""
-        newest = max(index.done.newest_ns for index in self._indexes.values())
+        """Look up the deliveries that could be stored already: one that is later than all before it cannot be.
+
+        Nor can one whose sequence is higher, which tells where a clock stepped back or another stream is ahead.
+        """
+        done = [index.done for index in self._indexes.values()]
+        newest = max(each.newest_ns for each in done)
         if min(batch.jetstream_times, default=0) > newest:
             return {}
-        wanted = Sought(each for each in batch.delivery_ids() if each[2] <= newest)
+        highest = {stream: max(each.highest_sequence(stream) for each in done) for stream in set(batch.streams)}
+        if min(batch.sequences, default=0) > max(highest.values(), default=0):
+            return {}
+        wanted = Sought(
+            (stream, sequence, at_ns)
+            for stream, sequence, at_ns in batch.delivery_ids()
+            if at_ns <= newest and sequence <= highest[stream]
+        )
         found = self._deliveries({(stream, sequence // SEQUENCE_GROUP) for stream, sequence in wanted.sequences})
         # In log order, so that a replay wins over the record that it supersedes.
         return {
@@ -173,7 +184,10 @@ class Writer:
         with self._index_faults():
             for log, index in self._indexes.items():
                 size, files = index.done.size, LogFiles(self._folder, log)
-                blocks = {block for group in groups for block in index.delivery_blocks(index.done, *group)}
+                blocks: set[int] = set()
+                for stream, group in groups:
+                    lowest = group * SEQUENCE_GROUP
+                    blocks.update(index.delivery_blocks(index.done, stream, lowest, lowest + SEQUENCE_GROUP - 1))
                 for first, last in ranges.from_numbers(blocks):
                     for seen in files.deliveries(first * BLOCK, min((last + 1) * BLOCK, size)):
                         yield log, seen
