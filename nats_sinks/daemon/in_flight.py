@@ -24,11 +24,13 @@ Invariants:
 import asyncio
 from bisect import bisect_right
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from itertools import accumulate, chain, compress, islice
-from typing import NamedTuple
+from typing import Any
+
+from msgspec import Struct
 
 from nats_sinks.config.transport import DeliveryConfig
 from nats_sinks.records.batch import Batch
@@ -37,7 +39,7 @@ from nats_sinks.records.record import DeliveryId, Record, delivery_id
 from nats_sinks.store.contract import Outcome
 
 _BATCHES_HELD = 2
-_OVERHEAD_BYTES = 2048
+_OVERHEAD_BYTES = 1024
 """For the objects of a message that is held by itself."""
 
 
@@ -68,20 +70,21 @@ class _Lane:
     some_ready: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Reject(NamedTuple):
-    message: Batch
-    """Of this one message."""
+class Reject(Struct, gc=False):
+    id: DeliveryId
+    line: bytes
+    reply: bytes
+    size: int
+    row: tuple[Any, ...]
+    """From `Batch.rows`."""
     outcome: Outcome
     whole: Record | None
     """For an excluded message, whose own record has none of it."""
 
-    @property
-    def id(self) -> DeliveryId:
-        return next(iter(self.message.delivery_ids()))
 
-    @property
-    def size(self) -> int:
-        return sum(_sizes(self.message)) + _OVERHEAD_BYTES
+def rejects_of(batch: Batch, outcomes: Iterable[Outcome], wholes: Iterable[Record | None]) -> Iterator[Reject]:
+    sizes = [size + _OVERHEAD_BYTES for size in _sizes(batch)]
+    return map(Reject, batch.delivery_ids(), batch.lines, batch.replies, sizes, batch.rows(), outcomes, wholes)
 
 
 def _wire_size(delivery: Delivery) -> int:
@@ -89,7 +92,7 @@ def _wire_size(delivery: Delivery) -> int:
 
 
 def _manifest_size(delivery: Delivery) -> int:
-    return _wire_size(delivery) + 2 * _OVERHEAD_BYTES  # It has a task too.
+    return _wire_size(delivery) + 4 * _OVERHEAD_BYTES  # It has a task too.
 
 
 def _sizes(batch: Batch) -> list[int]:
@@ -144,7 +147,7 @@ class InFlight:
     def unsettled(self) -> list[int]:
         """Return the sequences that are not committed yet, and those of healed messages whose letters are not out."""
         batches = list(self._main_batches())
-        batches += [reject.message for reject in self._rejected.values() if not reject.message.replies[0]]
+        batches.append(Batch.of_rows(reject.row for reject in self._rejected.values() if not reject.reply))
         encoded = chain.from_iterable(batch.sequences for batch in batches)
         return [*encoded, *(delivery.stream_sequence for delivery in self._deliveries())]
 
@@ -164,7 +167,7 @@ class InFlight:
             yield from group.batches
 
     def _batches(self) -> Iterator[Batch]:
-        return chain(self._main_batches(), (reject.message for reject in self._rejected.values()))
+        return chain(self._main_batches(), [Batch.of_rows(reject.row for reject in self._rejected.values())])
 
     def _deliveries(self) -> Iterator[Delivery]:
         return chain(self._fetching.values(), *(group.deliveries for group in self._admitting))
@@ -236,12 +239,14 @@ class InFlight:
 
     # Rejects
 
-    def hold_reject(self, reject: Reject, *, dlq_is_down: bool) -> None:
-        """STORING -> REJECTED, unless it is let go."""
-        if reject.id in self._rejected or (dlq_is_down and self._budget[_Share.REJECTED] <= 0):
-            return
-        self._rejected[reject.id] = reject
-        self._budget[_Share.REJECTED] -= reject.size
+    def hold_rejects(self, rejects: Iterable[Reject], *, dlq_is_down: bool) -> None:
+        """STORING -> REJECTED, but for those that are let go."""
+        left = self._budget[_Share.REJECTED]
+        for reject in rejects:
+            if reject.id not in self._rejected and (left > 0 or not dlq_is_down):
+                self._rejected[reject.id] = reject
+                left -= reject.size
+        self._budget[_Share.REJECTED] = left
         self._some_rejected.set()
 
     async def next_rejects(self, most: int) -> list[Reject]:
@@ -256,5 +261,4 @@ class InFlight:
         self._rejected[reject.id] = self._rejected.pop(reject.id)
 
     def rejects_done(self, messages: Batch) -> None:
-        for key in messages.delivery_ids():
-            self._budget[_Share.REJECTED] += self._rejected.pop(key).size
+        self._budget[_Share.REJECTED] += sum(self._rejected.pop(key).size for key in messages.delivery_ids())

@@ -1,10 +1,12 @@
 """What a rejected message looks like on the dead-letter stream. No I/O."""
 
 import math
+from binascii import hexlify
 from hashlib import sha256
 from typing import Any
 
 from nats_sinks.admission.policy import EXCLUDED
+from nats_sinks.common.memo import Memo
 from nats_sinks.common.strictjson import encode
 from nats_sinks.common.text import printable
 from nats_sinks.common.times import format_time
@@ -18,6 +20,8 @@ SCHEMA = "nats_sinks.dead_letter.v1"
 
 _MALFORMED = {"marking_ambiguous", "mission_metadata_invalid", "security_labels_invalid", "profile_invalid"}
 
+_shown_subjects = Memo[str, str](lambda text: printable(text, 200).encode("ascii", "backslashreplace").decode()[:1000])
+
 
 def letters_for(record: Record, outcome: Outcome, reply: bytes, max_body: int) -> list[Letter]:
     """Return a message's letter, or its chunks.
@@ -25,10 +29,10 @@ def letters_for(record: Record, outcome: Outcome, reply: bytes, max_body: int) -
     The publisher's headers travel in the body. Sent as headers, some would make the stream drop or wipe letters.
     """
     error_type = "ValidationError" if outcome.reason in _MALFORMED else "PolicyViolationError"
-    subject = printable(record.subject, 200).encode("ascii", "backslashreplace").decode()[:1000]
-    headers = {"Nats-Sinks-Error-Type": error_type, "Nats-Sinks-Original-Subject": subject}
-    identity = f"{record.stream}:{record.stream_sequence}:{record.jetstream_at_ns}"
-    letter_id = "dlq-" + sha256(f"{record.consumer}:{identity}".encode()).hexdigest()[:32]
+    subject = _shown_subjects[record.subject]
+    headers = f"Nats-Sinks-Error-Type: {error_type}\r\nNats-Sinks-Original-Subject: {subject.strip()}\r\n".encode()
+    identity = f"{record.consumer}:{record.stream}:{record.stream_sequence}:{record.jetstream_at_ns}"
+    letter_id = b"dlq-" + hexlify(sha256(identity.encode()).digest()[:16])
     deliveries, pending = delivery_counts(reply)
     about = {
         "schema": SCHEMA,
@@ -63,7 +67,7 @@ def _in_chunks(whole: Letter, about: dict[str, Any], max_body: int) -> list[Lett
     # Another attempt may differ, for instance in its nonce. The digest keeps the two sets of chunks apart.
     return [
         Letter(
-            f"{whole.id}-{digest[:16]}-{number}-of-{count}",
+            whole.id + f"-{digest[:16]}-{number}-of-{count}".encode(),
             whole.headers,
             encode(about | {"chunk": {"sha256": digest, "number": number, "count": count}, "chunk_base64": piece}),
         )

@@ -1,14 +1,13 @@
 """Publishes the letters of rejected messages, apart from all other messages."""
 
-import asyncio
-
 from nats_sinks.common.retry import Retrier
 from nats_sinks.daemon.in_flight import InFlight, Reject
 from nats_sinks.daemon.letters import letters_for
-from nats_sinks.jetstream.dlq import DeadLetterStream
+from nats_sinks.jetstream.dlq import DeadLetterStream, Letter
 from nats_sinks.records.batch import Batch
+from nats_sinks.records.record import Record
 
-_ROUND_MESSAGES = 512
+_ROUND_MESSAGES = 1024
 _ROUND_BYTES = 4 * 2**20
 
 
@@ -26,18 +25,17 @@ class RejectPublisher:
             chosen.append(reject)
             if (size := size + reject.size) > _ROUND_BYTES:
                 break
-        errors = await asyncio.gather(*map(self._publish, chosen), return_exceptions=True)
-        confirmed = Batch()
-        for reject, error in zip(chosen, errors, strict=True):
-            if error is None:
-                confirmed.extend(reject.message)
-            else:  # So that one letter that always fails holds up no other.
-                self._in_flight.postpone(reject)
-        if not confirmed and errors[0]:
-            raise errors[0]
-        return confirmed
-
-    async def _publish(self, reject: Reject) -> None:
-        record = reject.whole or reject.message.record(0)
-        for letter in letters_for(record, reject.outcome, reject.message.replies[0], self._stream.max_body):
-            await self._stream.publish(letter)
+        letters: list[Letter] = []
+        owners: list[Reject] = []
+        max_body = self._stream.max_body
+        for reject in chosen:
+            own = letters_for(reject.whole or Record.parse(reject.line), reject.outcome, reject.reply, max_body)
+            letters += own
+            owners += [reject] * len(own)
+        failures = await self._stream.publish(letters)
+        failed = {owners[position].id: owners[position] for position in sorted(failures)}
+        for reject in failed.values():  # So that one letter that always fails holds up no other.
+            self._in_flight.postpone(reject)
+        if len(failed) == len(chosen):
+            raise failures[min(failures)]
+        return Batch.of_rows([reject.row for reject in chosen if reject.id not in failed])

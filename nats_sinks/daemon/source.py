@@ -10,7 +10,7 @@ The ACK rule is all in `_commit`, `_needing_letters` and `_publish_rejects`:
 
 import asyncio
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -26,7 +26,7 @@ from nats_sinks.daemon.artifacts import Fetcher, Manifests
 from nats_sinks.daemon.blockers import Blockers
 from nats_sinks.daemon.books import Books
 from nats_sinks.daemon.healing import Healer
-from nats_sinks.daemon.in_flight import InFlight, Reject
+from nats_sinks.daemon.in_flight import InFlight, rejects_of
 from nats_sinks.daemon.lag import Lag
 from nats_sinks.daemon.letters_sent import LettersSent
 from nats_sinks.daemon.observer import Observer
@@ -97,8 +97,7 @@ class Source:
         outlet.committed()
         rejected = self._needing_letters(batch, outcomes)
         if rejected and outlet.config.dead_letter.active_subject:
-            for position, outcome in rejected.items():
-                self._hold_for_dlq(batch[position : position + 1], outcome)
+            self._hold_for_dlq(batch.select(list(rejected)), rejected.values())
             batch = batch.select([position for position in range(len(batch)) if position not in rejected])
         elif any(outcome.reason == EXCLUDED for outcome in rejected.values()):
             raise ConfigError("A message that policy excluded earlier still needs its DLQ. Set dead_letter.subject.")
@@ -275,10 +274,10 @@ class Source:
         if self._accountant:
             self._accountant.committed(batch)
 
-    def _hold_for_dlq(self, message: Batch, outcome: Outcome) -> None:
-        message.derived = [None]  # It can be as large as the line, and only `append` needed it.
-        whole = self._shared.admission.whole(excluded) if (excluded := message.excluded[0]) else None
-        self._in_flight.hold_reject(Reject(message, outcome, whole), dlq_is_down=self._shared.dlq_retrier.holding)
+    def _hold_for_dlq(self, batch: Batch, outcomes: Iterable[Outcome]) -> None:
+        batch.derived = [None] * len(batch)  # It can be as large as the lines, and only `append` needed it.
+        wholes = (self._shared.admission.whole(each) if each else None for each in batch.excluded)
+        self._in_flight.hold_rejects(rejects_of(batch, outcomes, wholes), dlq_is_down=self._shared.dlq_retrier.holding)
 
     async def _say_in_progress(self) -> None:
         """Tell the server that we still have what we hold."""

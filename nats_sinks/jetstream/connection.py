@@ -5,8 +5,8 @@ import logging
 import re
 import ssl
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
 from typing import Any, Self
 
 import nats.errors
@@ -17,6 +17,7 @@ from nats_sinks.config.base import redact_url
 from nats_sinks.config.transport import NatsConfig
 from nats_sinks.errors import CustodyError, Denied, NatsUnavailable
 from nats_sinks.jetstream import tap
+from nats_sinks.jetstream.answers import SUBSCRIPTION, Answers
 from nats_sinks.jetstream.framing import Framer, Frames
 from nats_sinks.jetstream.login import login_options
 
@@ -44,6 +45,21 @@ class ApiError(CustodyError):
 
 class _NoLeader(NatsUnavailable):
     """JetStream is there, and did nothing because an election is under way."""
+
+
+def _read_answer(subject: str, body: bytes) -> dict[str, Any] | CustodyError:
+    try:
+        answer = decode(body)
+    except NOT_JSON:
+        answer = None
+    if not isinstance(answer, dict):
+        return NatsUnavailable(f"Something other than JetStream answered {subject}.")
+    if error := answer.get("error"):
+        refusal = ApiError(subject, error)
+        if refusal.code == _NO_LEADER:
+            return _NoLeader(str(refusal))
+        return NatsUnavailable(str(refusal)) if error.get("code") == 503 else refusal
+    return answer
 
 
 def _subscribing(subjects: dict[bytes, bytes]) -> bytes:
@@ -78,6 +94,7 @@ class Connection:
         self._requests: dict[asyncio.Timeout, str] = {}
         """The subject of each request that waits for its answer."""
         self._refused: set[asyncio.Timeout] = set()
+        self._answers = Answers()
 
     async def __aenter__(self) -> Self:
         await self._connect()
@@ -121,7 +138,7 @@ class Connection:
     async def _connect(self) -> None:
         self._last_error, login = None, login_options(self.config)
         framer = Framer(self.config.stream, self.config.consumer)
-        self.client = tap.tapped_client(framer, lambda frames: self.on_frames(frames), self._next_epoch)
+        self.client = tap.tapped_client(framer, self._answers, lambda frames: self.on_frames(frames), self._next_epoch)
         try:
             await self.client.connect(
                 self.config.servers,
@@ -310,7 +327,9 @@ class Connection:
             del self._listeners[key]
         return heard
 
-    async def request(self, subject: str, body: bytes, headers: dict[str, str] | None = None) -> bytes:
+    @asynccontextmanager
+    async def _requesting(self, subject: str) -> AsyncIterator[None]:
+        """End the wait for an answer that cannot come, and raise NatsUnavailable with the cause of any failure."""
         if not self.connected:
             raise NatsUnavailable(f"Not connected to NATS at {self.address}.")
         if self._deaf:
@@ -321,12 +340,11 @@ class Connection:
             async with asyncio.timeout(None) as request:
                 self._requests[request] = subject
                 try:
-                    return (await self.client.request(subject, body, REQUEST_SECONDS, headers=headers)).data
+                    yield
                 finally:
                     del self._requests[request]
         except nats.errors.NoRespondersError:
-            advice = "Check that JetStream is on for this account, and nats.domain or api_prefix"
-            raise NatsUnavailable(f"Nothing at {self.address} answers {subject}. {advice}.") from None
+            raise self._nobody_answers(subject) from None
         except (*_FAILURES, RuntimeError):
             if request in self._refused:
                 raise self._denial(subject) from None
@@ -337,20 +355,41 @@ class Connection:
         finally:
             self._refused.discard(request)
 
-    async def ask(self, subject: str, body: bytes, headers: dict[str, str] | None = None) -> dict[str, Any]:
+    def _nobody_answers(self, subject: str) -> NatsUnavailable:
+        advice = "Check that JetStream is on for this account, and nats.domain or api_prefix"
+        return NatsUnavailable(f"Nothing at {self.address} answers {subject}. {advice}.")
+
+    async def request(self, subject: str, body: bytes) -> bytes:
+        async with self._requesting(subject):
+            return (await self.client.request(subject, body, REQUEST_SECONDS)).data
+
+    async def ask(self, subject: str, body: bytes) -> dict[str, Any]:
         """A request that JetStream answers with JSON."""
-        try:
-            answer = decode(await self.request(subject, body, headers))
-        except NOT_JSON:
-            answer = None
-        if not isinstance(answer, dict):
-            raise NatsUnavailable(f"Something other than JetStream answered {subject}.")
-        if error := answer.get("error"):
-            refusal = ApiError(subject, error)
-            if refusal.code == _NO_LEADER:
-                raise _NoLeader(str(refusal))
-            raise NatsUnavailable(str(refusal)) if error.get("code") == 503 else refusal
+        if isinstance(answer := _read_answer(subject, await self.request(subject, body)), CustodyError):
+            raise answer
         return answer
+
+    async def ask_all(self, subject: str, requests: list[tuple[bytes, bytes]]) -> list[dict[str, Any] | CustodyError]:
+        """Send header blocks and bodies in one write. Returns each one's answer, or what `ask` would raise for it."""
+        inbox, expected = f"{self.inbox_prefix}.{self._answers.token}".encode(), self._answers.expect(len(requests))
+        failure, target = self._nobody_answers(subject), subject.encode()
+        commands = [
+            b"HPUB %b %b.%d %d %d\r\n%b%b\r\n" % (target, inbox, number, len(block), len(block) + len(body), block, body)
+            for number, (block, body) in zip(expected.numbers, requests, strict=True)
+        ]
+        try:
+            async with self._requesting(subject), asyncio.timeout(REQUEST_SECONDS):
+                if SUBSCRIPTION not in self._subscriptions:
+                    self.subscribe({SUBSCRIPTION: inbox + b".*"})
+                if not self.send(b"".join(commands)):
+                    raise ConnectionError
+                await expected.complete.wait()
+        except NatsUnavailable as error:
+            failure = error
+        finally:
+            self._answers.forget(expected)
+        # Where nobody listens, the server answers with a status and no body.
+        return [_read_answer(subject, body) if body else failure for body in map(expected.bodies.get, expected.numbers)]
 
     async def api(self, operation: str, body: dict[str, Any] | None = None) -> dict[str, Any]:
         """Call the JetStream API. It waits out an election, which would end a command or a daemon that is starting."""

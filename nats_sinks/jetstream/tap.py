@@ -12,6 +12,7 @@ from nats.aio.client import Client, Srv
 from nats.errors import ProtocolError
 from nats.protocol.parser import Parser
 
+from nats_sinks.jetstream.answers import Answers
 from nats_sinks.jetstream.framing import Framer, Frames
 
 # With the stock 32 kB, asyncio pauses and resumes the socket at every read. Much more would outgrow the cache.
@@ -25,10 +26,11 @@ class _Tap(Parser):
         self,
         client: Client,
         framer: Framer,
+        answers: Answers,
         on_frames: Callable[[Frames], None],
         on_reset: Callable[[], None],
     ) -> None:
-        self._framer, self._on_frames, self._on_reset = framer, on_frames, on_reset
+        self._framer, self._answers, self._on_frames, self._on_reset = framer, answers, on_frames, on_reset
         super().__init__(client)  # type: ignore[no-untyped-call, unused-ignore]
 
     def reset(self) -> None:
@@ -44,8 +46,8 @@ class _Tap(Parser):
             raise ProtocolError from error
         if frames.deliveries or frames.statuses:
             self._on_frames(frames)
-        if frames.other:
-            await super().parse(b"".join(frames.other))
+        if frames.other and (other := self._answers.take(frames.other)):
+            await super().parse(b"".join(other))
 
 
 class _Client(Client):
@@ -73,9 +75,9 @@ class _Client(Client):
         return b"CONNECT %b\r\n" % orjson.dumps(fields)
 
 
-def tapped_client(framer: Framer, on_frames: Callable[[Frames], None], on_reset: Callable[[], None]) -> Client:
+def tapped_client(framer: Framer, answers: Answers, on_frames: Callable[[Frames], None], on_reset: Callable[[], None]) -> Client:
     client = _Client()
-    client._ps = _Tap(client, framer, on_frames, on_reset)
+    client._ps = _Tap(client, framer, answers, on_frames, on_reset)
     return client
 
 

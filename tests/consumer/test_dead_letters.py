@@ -101,3 +101,14 @@ def test_a_dlq_that_would_loop_or_lose_letters_is_refused_at_start(site):
         site.configure(dead_letter={"subject": subject})
         assert cause in error_line(site)
     assert site.consumer()["num_pending"] == 1
+
+
+def test_only_the_letters_that_a_full_dlq_took_are_acknowledged(site):
+    site.add_dlq(max_msgs=30, discard="new")
+    site.publish([bad(b"%d" % number) for number in range(50)])
+    daemon = site.start()
+    daemon.wait_for_log("Holding rejected messages")
+    wait_for(lambda: site.consumer()["num_ack_pending"] == 20)
+    site.api("STREAM.UPDATE.REJECTS", {"name": "REJECTS", "subjects": ["rejects.>"]})
+    site.wait_until_acked()
+    assert sorted(letter["stream_sequence"] for letter in letters(site)) == list(range(1, 51))

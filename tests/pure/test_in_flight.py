@@ -6,7 +6,7 @@ from nats_sinks.admission.admit import Admission
 from nats_sinks.common.retry import Retrier
 from nats_sinks.config.load import config_from
 from nats_sinks.config.transport import DeliveryConfig
-from nats_sinks.daemon.in_flight import InFlight, Reject
+from nats_sinks.daemon.in_flight import InFlight, rejects_of
 from nats_sinks.daemon.observer import Observer
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.envelope import Delivery
@@ -26,7 +26,7 @@ def encoded(*deliveries):
 
 
 def reject(sequence, size=1):
-    return Reject(encoded(delivery(sequence, size)), Outcome("quarantined"), None)
+    return rejects_of(encoded(delivery(sequence, size)), [Outcome("quarantined")], [None])
 
 
 def stored(table):
@@ -49,7 +49,7 @@ def test_batches_keep_the_order_of_arrival_and_their_limits_and_give_their_room_
 
 def test_a_message_is_listed_in_every_state():
     table = InFlight(DeliveryConfig(batch_size=1))
-    table.hold_reject(reject(1), dlq_is_down=False)
+    table.hold_rejects(reject(1), dlq_is_down=False)
     table.admitted(table.receive([delivery(2), delivery(3)]), encoded(delivery(2), delivery(3)))
     asyncio.run(table.next_batch())
     table.hold_manifest(delivery(4))
@@ -63,12 +63,12 @@ def test_a_message_is_listed_in_every_state():
 def test_outages_fill_only_their_own_shares_and_stop_no_pull():
     table = InFlight(DeliveryConfig())
     for sequence in range(20):
-        table.hold_reject(reject(sequence // 2, LARGE), dlq_is_down=True)
+        table.hold_rejects(reject(sequence // 2, LARGE), dlq_is_down=True)
     assert table.replies() == [b"reply%d" % n for n in range(8)]
     assert len([n for n in range(100, 200) if table.hold_manifest(delivery(n, LARGE))]) == 32
     assert table.has_room(dlq_is_down=True)
     assert not table.has_room(dlq_is_down=False), "a DLQ that is only slow slows the pulls"
-    table.rejects_done(reject(0).message)
+    table.rejects_done(encoded(delivery(0)))
     assert table.has_room(dlq_is_down=False)
 
 
