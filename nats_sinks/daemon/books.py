@@ -56,7 +56,8 @@ class Books:
             found += (more := await self.ask(generation, partial(Stored.between, first=first, last=end)))
             first = end + 1
             if not more and first <= last:  # A purge can span billions.
-                first = await self.ask(generation, partial(Stored.lowest, first=first, last=last)) or last + 1
+                lowest = await self.ask(generation, partial(Stored.lowest, first=first, last=last))
+                first = lowest or last + 1
         return found
 
     # Reading

@@ -50,7 +50,7 @@ def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]
         yield f"{store.describe()} is no longer a replica."
     with store.log.maintenance():
         for other, consumer in taken_over:
-            store.log.add_notices([ownership.replacement(other, consumer)])
+            store.log.add_notices([ownership.replacement(store.config, other, consumer)])
             yield f"Recorded that this store goes on in place of the store {other}."
         digest_key = digest_key_for_writing(store.config)
         if digest_key and require_digest_key(store.log, digest_key, accept=consent.accept):
@@ -76,7 +76,7 @@ def _taken_over(store: Store) -> list[tuple[str, ConsumerInfo]]:
             break
         if consumer and (other := ownership.other_store(store, consumer)):
             # One notice serves all the consumers that have the same tag.
-            found[other, ownership.replacement(other, consumer).data["changes"]] = other, consumer
+            found[other, ownership.replacement(store.config, other, consumer).data["changes"]] = other, consumer
     return list(found.values())
 
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 from typing import Any
 
@@ -54,6 +54,7 @@ class Runner:
         self._uploads = Uploads(self._outlets, observer)
         self._stopping = asyncio.Event()
         self._tasks = Tasks()
+        self._locks = ExitStack()
         self._left_behind: list[str] = []
         # Manifests wait in this process for their objects, so there are no workers with artifacts.
         workers = worker_count() if fork and not config.artifacts else 0
@@ -72,6 +73,7 @@ class Runner:
         """Store messages. With `drain`, return once what was there at the start is stored. Raises CustodyError."""
         async with AsyncExitStack() as stack:
             stack.callback(self._pool.close)
+            stack.enter_context(self._locks)
             for source in self._sources:
                 await stack.enter_async_context(source.connection)
             stack.push_async_callback(self._shut_down)
@@ -125,6 +127,7 @@ class Runner:
         was_used = bool(store and len(self._outlets) > 1 and await call(partial(_is_used, store)))
         await call(outlet.destination.start)
         if store:
+            self._locks.enter_context(store.log.state.running(await call(store.log.store_id)))
             await call(partial(recovery.prepare, store, self._digest_key))
         outlet.opened.set()
         return was_used

@@ -374,7 +374,8 @@ class Connection:
         inbox, expected = f"{self.inbox_prefix}.{self._answers.token}".encode(), self._answers.expect(len(requests))
         failure, target = self._nobody_answers(subject), subject.encode()
         commands = [
-            b"HPUB %b %b.%d %d %d\r\n%b%b\r\n" % (target, inbox, number, len(block), len(block) + len(body), block, body)
+            b"HPUB %b %b.%d %d %d\r\n%b%b\r\n"
+            % (target, inbox, number, len(block), len(block) + len(body), block, body)
             for number, (block, body) in zip(expected.numbers, requests, strict=True)
         ]
         try:

@@ -22,6 +22,8 @@ logger = logging.getLogger(__name__)
 class ConsumerInfo:
     def __init__(self, info: dict[str, Any]) -> None:
         self.config: dict[str, Any] = info["config"]
+        self.stream: str = info.get("stream_name", "")
+        self.name: str = info.get("name", "")
         self.paused: bool = info.get("paused", False)
         self.created: str = info["created"]
         self.pending: int = info["num_pending"]

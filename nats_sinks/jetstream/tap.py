@@ -75,7 +75,9 @@ class _Client(Client):
         return b"CONNECT %b\r\n" % orjson.dumps(fields)
 
 
-def tapped_client(framer: Framer, answers: Answers, on_frames: Callable[[Frames], None], on_reset: Callable[[], None]) -> Client:
+def tapped_client(
+    framer: Framer, answers: Answers, on_frames: Callable[[Frames], None], on_reset: Callable[[], None]
+) -> Client:
     client = _Client()
     client._ps = _Tap(client, framer, answers, on_frames, on_reset)
     return client

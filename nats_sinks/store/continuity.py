@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from nats_sinks.errors import IntegrityError
+from nats_sinks.errors import IntegrityError, StoreInUse
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.ledger.note import Verifier
 from nats_sinks.records.record import NOTICE_PREFIX, Notice
@@ -52,6 +52,11 @@ class Continuity:
             raise IntegrityError(f"Cannot write to {storage.describe()}. {describe_foreign(log, why)}.")
         if not consent.moved:
             self._refuse_copy()
+        elif self.identity.elsewhere and self.identity.id and state.is_running(self.identity.id):
+            raise StoreInUse(
+                f"A daemon still writes to this store in {self.identity.elsewhere[0].locations[0]}, so the two would "
+                f"grow apart. Stop it, bring {storage.describe()} up to date, and run this again."
+            )
 
     def _refuse_copy(self) -> None:
         """Writing to a copy would fork the signed log, and make the original look rolled back."""

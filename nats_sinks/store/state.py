@@ -3,6 +3,7 @@
 import fcntl
 from collections.abc import Iterator
 from contextlib import contextmanager
+from hashlib import sha256
 from pathlib import Path
 
 import msgspec
@@ -58,9 +59,13 @@ class State:
         """Raise if the daemon could not keep its state here. Changes nothing."""
         setting = "ledger.state_directory"
         require_writable_directory(self.directory, setting)
-        for directory in self.directory / "logs", *self.directory.glob("followers/*/"):
+        for directory in self.directory / "logs", self.directory / "running", *self.directory.glob("followers/*/"):
             require_writable_directory(directory, setting)
-        for lock in self.directory / "lock", *self.directory.glob("followers/*/lock"):
+        for lock in (
+            self.directory / "lock",
+            *self.directory.glob("followers/*/lock"),
+            *self.directory.glob("running/*"),
+        ):
             require_writable_file(lock, setting)
         if not self.key_file.exists():
             require_writable_directory(self.key_file.parent, "ledger.key_file")
@@ -131,6 +136,27 @@ class State:
         with self._locked():
             make_directory(path.parent)
             replace_file(path, [content])
+
+    def _running_file(self, store_id: str) -> Path:
+        return self.directory / "running" / f"{sha256(store_id.encode()).hexdigest()[:24]}.lock"
+
+    @contextmanager
+    def running(self, store_id: str) -> Iterator[None]:
+        """Let commands see that a daemon has this store open, in whatever place and of whatever kind it is."""
+        make_directory((path := self._running_file(store_id)).parent)
+        with open(path, "a+b", opener=open_private) as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH)
+            yield
+
+    def is_running(self, store_id: str) -> bool:
+        try:
+            with self._running_file(store_id).open("r+b") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            return False
+        except BlockingIOError:
+            return True
+        return False
 
     @contextmanager
     def _locked(self) -> Iterator[None]:

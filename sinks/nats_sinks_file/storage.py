@@ -26,7 +26,6 @@ from nats_sinks_file.index import (
     BLOCK,
     BLOCK_HEIGHT,
     REBUILD_ADVICE,
-    SEQUENCE_GROUP,
     Index,
     Progress,
     index_path,

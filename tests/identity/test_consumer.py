@@ -6,6 +6,7 @@ import pytest
 
 from nats_sinks.errors import IntegrityError
 from tests.audit.offline import tracked
+from tests.consumer.helpers import add_consumer
 from tests.evidence.helpers import WITHOUT_ORACLE, ask, run, write
 from tests.identity.helpers import drain, pointed_at, store_id
 
@@ -63,6 +64,28 @@ def test_a_consumer_that_cannot_be_changed_is_accepted_once(site):
         run(site, "recover", "--accept")
         drain(site, tracked(1, 2))
         drain(site, tracked(1, 3))
+        assert sequences(site) == [1, 2, 3]
+
+
+def test_a_consumer_that_was_never_changed_is_known_by_the_state_directory(site):
+    add_consumer(site)
+    site.configure(consumer_management={"mode": "bind_only"})
+    drain(site, tracked(1))
+    for sequence, name in enumerate(["other", "store"], 2):
+        with pointed_at(site, name):
+            assert_stops(site)
+            run(site, "recover", "--accept")
+            drain(site, tracked(1, sequence))
+    assert "description" not in site.consumer()["config"]
+    (saved,) = site.state.glob("consumers/*.json")
+    content = saved.read_bytes()
+    saved.write_bytes(content[:20])
+    assert "is damaged" in run(site, "test-sink", code=1).output
+    saved.write_bytes(content)
+    site.api("CONSUMER.DELETE.EVENTS.custody")
+    add_consumer(site)
+    with pointed_at(site, "new"):
+        drain(site)
         assert sequences(site) == [1, 2, 3]
 
 

@@ -6,6 +6,7 @@ import pytest
 
 from nats_sinks.errors import IntegrityError
 from tests.audit.offline import snapshot, tracked
+from tests.consumer.helpers import running
 from tests.evidence.helpers import TABLES, WITHOUT_ORACLE, as_outsider, ask, backed_up, run, write
 from tests.identity.helpers import (
     COUNT,
@@ -21,6 +22,7 @@ from tests.identity.helpers import (
     store_id,
 )
 from tests.support.databases import PASSWORD
+from tests.support.site import wait_for
 from tests.support.stores import SqlSite
 
 BUT_THE_REPORT = EVERY_READER - {"report"}
@@ -100,6 +102,19 @@ def test_recover_moved_makes_the_copy_the_store(any_site):
     assert "--accept" in run(site, "recover", "--moved", code=1).stderr
     with pointed_at(site, "copy"):
         assert_grows(site, COUNT + 2)
+
+
+@WITHOUT_ORACLE
+def test_a_store_is_not_moved_from_under_its_daemon(any_site):
+    site = any_site
+    fill(site)
+    with running(site.config, None):
+        wait_for(lambda: site.notices("source"))
+        make_copy(site)
+        with pointed_at(site, "copy"):
+            assert "A daemon still writes" in run(site, "recover", "--moved", "--accept", code=1).stderr
+    with pointed_at(site, "copy"):
+        assert "no longer in" in run(site, "recover", "--moved", "--accept").stdout
 
 
 def test_a_moved_folder_keeps_working(site, tmp_path_factory):
