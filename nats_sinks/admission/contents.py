@@ -81,9 +81,16 @@ class Contents:
     def metadata(self) -> list[dict[str, Any]]:
         """Each object that the message offers as its metadata. A rejected one can have two, or a large one."""
         texts: list[Raw | str] = [] if self._metadata_json == NULL else [self._metadata_json]
-        if self._config.enabled and (self._is_rejected or not texts):
+        if self._config.enabled and (not texts or (self._is_rejected and not self._has_only_own_metadata())):
             texts += self.header(self._config.header)
         return [value for value in map(_parsed, texts) if type(value) is dict]
+
+    def _has_only_own_metadata(self) -> bool:
+        """Say whether the header comes once, with the very text that the record has. That spares parsing the block."""
+        block, name = self.header_block, self._config.header.lower().encode()
+        if not block.isascii() or (lowered := block.lower()).count(name) != 1:
+            return False
+        return block.startswith(b": %b\r\n" % bytes(self._metadata_json), lowered.index(name) + len(name))
 
     @cached_property
     def is_cloud_event(self) -> bool:

@@ -16,7 +16,8 @@ EVENT_IDS = {"id": "event_id", "correlationid": "correlation_id", "causationid":
 ANY_HIDDEN_ID = "hmac:"
 """Finds every record whose message id is a digest, for a reader who lacks the key to make one."""
 ATTRIBUTES = (*EVENT_IDS, "source", "time", "traceparent")
-CONTEXT_HEADERS = frozenset({*(f"ce_{name}" for name in ATTRIBUTES), "created_at", "traceparent"})
+_EVENT_HEADERS = frozenset(f"ce_{name}" for name in ATTRIBUTES)
+CONTEXT_HEADERS = _EVENT_HEADERS | {"created_at", "traceparent"}
 
 _TRACEPARENT = re.compile(r"(?!ff)([0-9a-f]{2})-((?!0{32})[0-9a-f]{32})-(?!0{16})[0-9a-f]{16}-[0-9a-f]{2}(-.*)?")
 _QUOTED = re.compile(r'"((?:[^"\\]|\\.)*)"')
@@ -38,9 +39,13 @@ def header_value(text: str) -> str:
 def read_context(envelope: NatsEnvelope) -> None:
     """Read the headers. CloudEvents and trace context fill only what is still absent."""
     headers = envelope.known_headers
-    event = {name: header_value(headers[f"ce_{name}"]) for name in ATTRIBUTES if f"ce_{name}" in headers}
+    event: dict[str, str] = {}
+    if not _EVENT_HEADERS.isdisjoint(headers):
+        event = {name: header_value(headers[f"ce_{name}"]) for name in ATTRIBUTES if f"ce_{name}" in headers}
     if created := _creation_time(headers, event):
         _set_time(envelope, created)
+    if not event and "traceparent" not in headers:
+        return
     for name, field in EVENT_IDS.items():
         if name in event:
             envelope.lineage.setdefault(field, event[name])

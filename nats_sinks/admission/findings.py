@@ -4,6 +4,7 @@ import re
 from decimal import Decimal
 from typing import Any
 
+from nats_sinks.common.memo import Memo
 from nats_sinks.common.strictjson import decode_objects
 from nats_sinks.common.times import parse_time
 from nats_sinks.records.envelope import NatsEnvelope
@@ -11,6 +12,7 @@ from nats_sinks.records.payload import MAX_JSON_BYTES, MAX_JSON_LEVELS
 from nats_sinks.records.record import Artifact, Series
 
 _DECIMAL = re.compile(r"-?[0-9]{1,40}(\.[0-9]{1,40})?")
+_BILLION = Decimal(10**9)
 
 
 class Findings:
@@ -41,7 +43,7 @@ class Findings:
                 self.body_fault = str(error)
         return self._body
 
-    def fields(self, metadata: dict[str, Any] | None, *, with_body: bool) -> dict[str, Any]:
+    def fields(self, metadata: dict[str, Any] | None, *, with_body: bool, with_time: bool = True) -> dict[str, Any]:
         envelope = self.envelope
         created_ns = envelope.delivery.jetstream_at_ns if envelope.created_at_ns is None else envelope.created_at_ns
         return {
@@ -49,24 +51,29 @@ class Findings:
             "body": self.body if with_body else None,
             "subject": envelope.subject,
             "message_id": envelope.message_id,
-            "created_at": Decimal(created_ns) / 10**9,
+            "created_at": Decimal(created_ns) / _BILLION if with_time else None,
         }
 
 
 def as_number(value: object) -> Decimal | int | None:
     """A number, a decimal string, or an ISO 8601 time as seconds since the epoch."""
+    if type(value) is str:
+        return _numbers[value]
     if type(value) is int or type(value) is Decimal:
         return value
-    if type(value) is float:
-        return Decimal(str(value))
-    if type(value) is not str:
-        return None
-    if _DECIMAL.fullmatch(value):
-        return Decimal(value) if "." in value else int(value)
+    return Decimal(str(value)) if type(value) is float else None
+
+
+def _number_in(text: str) -> Decimal | int | None:
+    if _DECIMAL.fullmatch(text):
+        return Decimal(text) if "." in text else int(text)
     try:
-        return Decimal(parse_time(value)) / 10**9
+        return Decimal(parse_time(text)) / _BILLION
     except ValueError:
         return None
+
+
+_numbers = Memo(_number_in)  # A rule and a series often read the same field.
 
 
 def as_id(value: object) -> str | None:

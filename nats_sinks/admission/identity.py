@@ -32,9 +32,11 @@ def strategy_for(config: IdempotencyConfig) -> Strategy | None:
     paths = list(map(FieldPath, sorted(config.fields or ["subject", "metadata", "body"])))
     in_body = any(path.in_body for path in paths)
     parses_body = any(path.in_body and path.text != "body" for path in paths)
+    with_time = any(path.text == "created_at" for path in paths)
 
     def by_fingerprint(envelope: NatsEnvelope, digest: str, findings: Findings | None) -> Identity | None:
-        fields = (findings or Findings(envelope)).fields(envelope.mission_metadata or {}, with_body=parses_body)
+        metadata = envelope.mission_metadata or {}
+        fields = (findings or Findings(envelope)).fields(metadata, with_body=parses_body, with_time=with_time)
         parts = [[digest] if path.text == "body" else path.all(fields) for path in paths]
         return (["fingerprint", [path.text for path in paths], *parts], in_body) if all(parts) else None
 
@@ -45,10 +47,16 @@ def _digest(data: bytes, key: bytes | None) -> str:
     return blind(key, data) if key else sha256(data).hexdigest()[:32]
 
 
+def _as_ids(values: list[Any]) -> list[Any]:
+    if len(values) == 1 and type(values[0]) is str:
+        return values
+    return [as_id(value) or value for value in values]
+
+
 def identity_digest(identity: Identity, key: bytes | None) -> str:
     """`key` is the digest key if the body is encrypted. The id 7 is the same as the id "7"."""
     parts, in_body = identity
-    same = [[as_id(value) or value for value in part] if type(part) is list else part for part in parts]
+    same = [_as_ids(part) if type(part) is list else part for part in parts]
     return _digest(_canonical(same), key if in_body else None)
 
 

@@ -3,6 +3,8 @@
 import re
 from datetime import UTC, datetime, timedelta
 
+from nats_sinks.common.memo import Memo
+
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _MICROSECOND = timedelta(microseconds=1)
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
@@ -13,6 +15,7 @@ _ISO = re.compile(
     r"(?: ?(?:Z|UTC|GMT)| ?([+-]\d\d(?::?[0-5]\d)?)(?: [A-Z]{3,5}|\[[A-Z_/+0-9-]+\])?)?| ?UTC|Z)?",
     re.ASCII,
 )
+_USUAL = re.compile(r"(\d{4}-\d\d-\d\dT\d\d):([0-5]\d):([0-5]\d)(?:\.(\d{1,9}))?Z", re.ASCII)
 _MAIL = re.compile(rf"(?:[A-Z]{{3}}, )?(\d\d?) ({'|'.join(_MONTHS)}) (\d{{4}}) (\d\d:.+)", re.ASCII)
 _EPOCH_COUNT = re.compile(r"([1-4]\d{9}(?:\d{3}){0,3})(?:\.(\d+))?", re.ASCII)
 _LOOKS_LIKE_A_DATE = re.compile(r"(19[7-9]|2[01]\d)\d(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])([01]\d|2[0-3])")
@@ -36,6 +39,13 @@ def parse_time(text: str) -> int:
 
     It takes ISO 8601, the dates of HTTP and mail, and the epoch's seconds, milli-, micro- or nanoseconds.
     """
+    if usual := _USUAL.fullmatch(text):  # A third of the cost, since many times share their hour.
+        hour, minutes, seconds, fraction = usual.groups("")
+        return _hours[hour] + int(minutes) * 60_000_000_000 + int(seconds + fraction.ljust(9, "0"))
+    return _parse_any_time(text)
+
+
+def _parse_any_time(text: str) -> int:
     text = text.strip().upper()
     if epoch := _EPOCH_COUNT.fullmatch(text):
         return _from_epoch_count(epoch[1], epoch[2] or "")
@@ -51,6 +61,9 @@ def parse_time(text: str) -> int:
     if fraction and len(clock.replace(":", "")) < 6:
         raise ValueError("only seconds may have a fraction")
     return (moment - _EPOCH) // _MICROSECOND * 1000 + int(fraction[:9].ljust(9, "0"))
+
+
+_hours = Memo(_parse_any_time)
 
 
 def _from_epoch_count(digits: str, fraction: str) -> int:

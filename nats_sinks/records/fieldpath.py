@@ -1,5 +1,7 @@
 """Paths to a message's fields, such as `metadata.source.source_system` or `body.channels.*.unit`."""
 
+from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 from nats_sinks.common.memo import Memo
@@ -22,7 +24,8 @@ class FieldPath:
     def __init__(self, text: str) -> None:
         self.text = text
         self._steps = [step.split("|") for step in text.split(".")]
-        self._keys = None if "*" in text or "|" in text else text.split(".")
+        self.branches = "*" in text or "|" in text
+        self._keys = None if self.branches else text.split(".")
         """For the usual path, which leads to one value at most."""
         self.in_body = self._steps[0] == ["body"]
         self._loose_steps = [set(map(loose_key, keys)) for keys in self._steps if keys != ["*"]]
@@ -56,6 +59,49 @@ class FieldPath:
             holders = [each for each in _items(found) if isinstance(each, dict)]
             found = [value for holder in holders for key, value in holder.items() if _loose_keys[key] in keys]
         return found
+
+
+class FieldReader:
+    """Follows many paths in one pass, and each shared step once. Name all of them before the first `read`."""
+
+    def __init__(self) -> None:
+        self._positions: dict[tuple[int, str], int] = {}
+        """For each step, by its parent's position and its key, where `read` puts its value."""
+        self._branching: list[tuple[int, Callable[[Fields], Any]]] = []
+
+    def first(self, text: str | None) -> int:
+        """Return where `read` will have what `FieldPath.first` gives, or None if there is no path."""
+        if text is None:
+            return self._step(0, "")
+        if (path := FieldPath(text)).branches:
+            return self._branch(path.first)
+        return reduce(self._step, text.split("."), 0)
+
+    def all(self, text: str) -> int:
+        """Do as `first`, for `each_of` to give what `FieldPath.all` does."""
+        path = FieldPath(text)
+        return self._branch(lambda fields: tuple(path.all(fields))) if path.branches else self.first(text)
+
+    def _step(self, parent: int, key: str) -> int:
+        return self._positions.setdefault((parent, key), len(self._positions) + 1)
+
+    def _branch(self, find: Callable[[Fields], Any]) -> int:
+        self._branching.append((position := self._step(0, f"*{len(self._branching)}"), find))
+        return position
+
+    def read(self, fields: Fields) -> list[Any]:
+        values: list[Any] = [fields]
+        for parent, key in self._positions:
+            holder = values[parent]
+            values.append(holder.get(key) if type(holder) is dict else None)
+        for position, find in self._branching:
+            values[position] = find(fields)
+        return values
+
+
+def each_of(found: Any) -> tuple[Any, ...]:
+    """Unpack what a FieldReader found. Parsed JSON has no tuples, so one stands for several values."""
+    return found if type(found) is tuple else () if found is None else (found,)
 
 
 def loose_key(key: str) -> str:

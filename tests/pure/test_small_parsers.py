@@ -1,3 +1,4 @@
+from contextlib import suppress
 from itertools import product
 
 import pytest
@@ -7,6 +8,7 @@ from hypothesis import strategies as st
 from nats_sinks.common import ranges, subjects
 from nats_sinks.common.text import printable
 from nats_sinks.common.times import format_time, parse_duration, parse_time
+from nats_sinks.records.fieldpath import FieldPath, FieldReader, each_of
 
 PATTERNS = st.builds(
     lambda tokens, last: ".".join([*tokens, last]),
@@ -66,3 +68,29 @@ def test_durations_need_a_unit_that_has_one_meaning():
 @given(st.text(st.characters()))
 def test_shown_text_has_no_control_characters(text):
     assert printable(text).isprintable()
+
+
+@given(st.from_regex(r"(1677|20\d\d|2262)-[01]\d-[0-3]\dT[0-2]\d:[0-6]\d:[0-6]\d(\.\d{1,11})?Z", fullmatch=True))
+def test_the_usual_spelling_of_a_time_reads_as_any_other(text):
+    def read(spelling):
+        with suppress(ValueError):
+            return parse_time(spelling)
+
+    assert read(text) == read(text.replace("Z", "+00:00"))
+
+
+keys = st.sampled_from("ab")
+documents = st.recursive(
+    st.sampled_from([None, 0, "", "a"]), lambda inner: st.lists(inner, max_size=2) | st.dictionaries(keys, inner)
+)
+paths = st.lists(st.sampled_from(["a", "b", "*", "a|b"]), max_size=3).map(lambda steps: ".".join(["body", *steps]))
+
+
+@given(documents, st.lists(paths, max_size=6))
+def test_paths_that_are_read_together_give_what_each_does_alone(body, texts):
+    reader, fields = FieldReader(), {"body": body}
+    absent, positions = reader.first(None), [(reader.first(text), reader.all(text)) for text in texts]
+    values = reader.read(fields)
+    assert values[absent] is None
+    for path, (first, every) in zip(map(FieldPath, texts), positions, strict=True):
+        assert (values[first], list(each_of(values[every]))) == (path.first(fields), path.all(fields))
