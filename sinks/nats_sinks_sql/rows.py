@@ -5,6 +5,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from nats_sinks.admission.lineage import ID_FIELDS
+from nats_sinks.common.memo import Memo
 from nats_sinks.common.strictjson import encode
 from nats_sinks.common.text import printable
 from nats_sinks.ledger.commit import Commit
@@ -18,6 +19,7 @@ _ID_FIELDS = frozenset(ID_FIELDS)
 _PAYLOAD_KEY = b',"payload":'
 # PostgreSQL's JSON operators fail on this escape, and one such row would break a DBA's whole query.
 _NUL_ESCAPE = b"\\u0000"
+_BACKSLASH = ord("\\")
 _SIGNED_LATER = b"null"
 _NO_OPTIONAL_COLUMNS = (None,) * (6 + len(ID_FIELDS))
 
@@ -64,36 +66,54 @@ def fit(text: str | None) -> str | None:
     return f"{start}...sha256:{sha256(text.encode()).hexdigest()}"
 
 
+_fitted_streams = Memo[str, str | None](fit)
+
+
+def _fit_all(texts: tuple[str | None, ...]) -> tuple[str | None, ...]:
+    """Do as `fit` for each. One look at them all nearly always shows that there is nothing to do."""
+    joined = "".join(filter(None, texts))
+    if len(joined) <= TEXT_BYTES and joined.isascii() and "\0" not in joined and "" not in texts:
+        return texts
+    return tuple(map(fit, texts))
+
+
+def _queryable(json: bytes) -> bytes | None:
+    return None if _BACKSLASH in json and _NUL_ESCAPE in json else json
+
+
 def derive(record: Record, line: bytes) -> Derived:
     verdict = (
         record.status,
-        fit(record.stream),
+        _fitted_streams[record.stream],
         record.stream_sequence,
         record.jetstream_at_ns,
         int(record.replay_of is not None),
-        fit(record.reason),
-        fit(record.detail),
+        None if record.reason is None else fit(record.reason),
+        None if record.detail is None else fit(record.detail),
         record.received_at_ns,
     )
     if record.reason == REFUSED:
         return verdict, _NO_OPTIONAL_COLUMNS, None, 0, 0, _keys(record)
     texts = (record.priority, record.classification, record.labels, record.subject or None, record.message_id)
-    optional = (record.created_at_ns, *map(fit, texts), *map(fit, map(record.lineage.get, ID_FIELDS)))
-    metadata = None if record.mission_metadata == NULL else bytes(record.mission_metadata)
-    payload = bytes(record.payload) if record.payload_format == "json" else None
-    if _NUL_ESCAPE in line:
-        metadata, payload = (None if part and _NUL_ESCAPE in part else part for part in (metadata, payload))
+    optional = (record.created_at_ns, *_fit_all((*texts, *map(record.lineage.get, ID_FIELDS))))
+    metadata = None if record.mission_metadata == NULL else _queryable(bytes(record.mission_metadata))
+    payload = _queryable(bytes(record.payload)) if record.payload_format == "json" else None
     if not payload:
         return verdict, optional, metadata, 0, 0, _keys(record)
-    from_end = len(line) - line.index(_PAYLOAD_KEY + payload) - len(_PAYLOAD_KEY)
-    return verdict, optional, metadata, from_end, len(payload), _keys(record)
+    start = line.index(_PAYLOAD_KEY) + len(_PAYLOAD_KEY)
+    if not line.startswith(payload, start):  # The metadata has such a key too.
+        start = line.index(_PAYLOAD_KEY + payload) + len(_PAYLOAD_KEY)
+    return verdict, optional, metadata, len(line) - start, len(payload), _keys(record)
 
 
 def _keys(record: Record) -> list[Row]:
     """Return the lookups that no column of the record's own row serves, and the identities that it holds."""
+    has_more = record.links or record.reason or record.replay_of
+    if not (has_more or record.identities) and _ID_FIELDS.issuperset(record.lineage):
+        return []
     refused = record.reason == REFUSED
     pairs = [(field, value) for field, value in record.lineage.items() if refused or field not in _ID_FIELDS]
-    if record.links or record.reason or record.replay_of:
+    if has_more:
         pairs += [(field, value) for field, values in (record.links or {}).items() for value in values]
         pairs += record.marks()
         if refused:
