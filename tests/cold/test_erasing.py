@@ -24,6 +24,7 @@ def test_an_erasure_is_pending_while_the_old_version_is_locked(offline, bucket):
     assert "pending" in said and "locked" in said
     assert lock_ends(bucket)[2:4] == [ends[2]] * 2  # The new version's lock is no longer.
     assert not track(offline, 500) and track(offline, 501) and not local_copies(offline)
+    run(offline, "archive")  # The log has one more entry, which says who erased.
     outsider = other_config(offline, "nothing")
     assert json.loads(invoke("verify", outsider, "--format", "json").stdout)["erased"] == 1
     assert "pending" in apply(offline, code=1)["traces"][0]

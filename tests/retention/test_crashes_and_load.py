@@ -8,7 +8,6 @@ import pytest
 from nats_sinks.audit.retention import erasure
 from nats_sinks.audit.verify import verify
 from nats_sinks.store.plugins import open_store
-from nats_sinks_sql import writer
 from tests.audit.offline import tracked
 from tests.evidence.helpers import WITHOUT_ORACLE, ask, backed_up, run, write
 from tests.retention.helpers import (
@@ -78,7 +77,7 @@ class Crash(BaseException):
 
 def test_a_database_verifies_and_resumes_after_a_crash_at_any_step(postgres_site, monkeypatch):
     restore = fill(postgres_site)
-    monkeypatch.setattr(writer, "_ERASE_ROWS", 2)
+    monkeypatch.setattr("nats_sinks_sql.storage._ERASE_ROWS", 2)
     with open_store(postgres_site.config) as store:
         store.start()
         session = type(store.storage.session)

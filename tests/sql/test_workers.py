@@ -53,7 +53,7 @@ def test_two_workers_given_one_delivery_or_one_identity_store_it_once(sql_site):
     admit = Admission(sql_site.config).admit
 
     def record(sequence, content="same"):
-        plain = admit(Delivery(*message(), "EVENTS", sequence, sequence, "custody", sequence, sequence))
+        plain = admit(Delivery(*message(content.encode()), "EVENTS", sequence, sequence, "custody", sequence, sequence))
         return replace(plain, identities=("identity",), content=content)
 
     with open_store(sql_site.config) as first, open_store(sql_site.config) as second:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import oracledb
 import psycopg
@@ -20,6 +20,9 @@ class Database:
     def require_private(self):
         if not self.private:
             pytest.skip("kills or intercepts its database, which ORACLE_DSN does not allow")
+
+    def drop_tables(self, table):
+        pass
 
 
 class Postgres(Database):
@@ -67,6 +70,11 @@ class Oracle(Database):
     def start(self):
         pass
 
+    def drop_tables(self, table):
+        for suffix in "", "_KEYS", "_COMMITS", "_LOGS", "_ERASED":
+            with suppress(oracledb.Error):
+                self.sql(f"DROP TABLE {table}{suffix} PURGE")
+
 
 class OracleRig(Oracle):
     private = True
@@ -77,6 +85,14 @@ class OracleRig(Oracle):
 
     def login(self, port=None):
         return super().login() | {"dsn": f"127.0.0.1:{port or self.port}/FREEPDB1"}
+
+    def drop_tables(self, table):
+        """The rig's dictionary views take seconds once it has many indexes."""
+        with suppress(psycopg.Error), self.server.connect() as backend:  # A test may leave it dead, or a lock held.
+            backend.execute("SET lock_timeout = '1s'")
+            ours = "SELECT CAST(oid AS regclass) FROM pg_class WHERE relkind = 'r' AND relname ILIKE %s"
+            for (name,) in backend.execute(ours, [f"{table}%"]).fetchall():
+                backend.execute(f"DROP TABLE {name} CASCADE")
 
     def kill(self):
         self._mirror.kill()

@@ -15,6 +15,7 @@ from nats_sinks.config.load import load_config
 from nats_sinks.config.transport import NatsConfig
 from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.publisher import Message, header_block, publish
+from tests.support import forked
 
 COMMAND = [sys.executable, "-m", "nats_sinks"]
 METADATA = "Nats-Sinks-Mission-Metadata"
@@ -53,7 +54,11 @@ def wait_for(condition, seconds=30):
 
 def cli(*arguments, code=0, **options):
     """Run nats-sink, and check its exit code unless `code` is None."""
-    done = subprocess.run([*COMMAND, *map(str, arguments)], capture_output=True, text=True, timeout=120, **options)
+    words = list(map(str, arguments))
+    if options:
+        done = subprocess.run([*COMMAND, *words], capture_output=True, text=True, timeout=120, **options)
+    else:
+        done = forked.run(words, timeout=120)
     assert "Traceback" not in done.stderr, done.stderr
     assert code is None or done.returncode == code, done.stdout + done.stderr
     return done

@@ -108,10 +108,7 @@ class SqlSite(StoreSite):
 
     def __exit__(self, *exception):
         super().__exit__(*exception)
-        if not self.database.private:
-            for suffix in "", "_KEYS", "_COMMITS", "_LOGS":
-                with suppress(oracledb.Error):
-                    self.sql(f"DROP TABLE {{T}}{suffix} PURGE")
+        self.database.drop_tables(self.table)
 
     def sql(self, statement, binds=None, **options):
         """Run and commit. `{T}` is the table, and binds are written `:name`. Returns the rows, or how many changed."""
