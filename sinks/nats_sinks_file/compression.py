@@ -1,6 +1,6 @@
 """Compresses sealed segments. The slow part needs no lock, so it never delays a commit.
 
-    1. Write the compressed copy under a partial name, sync it, and compare it with the segment.
+    1. Write the compressed copy under a partial name, unpacking each frame to check it. Sync it, and read it back.
     2. Under the writer's lock, unless the segment has changed: give the copy its name, and sync the directory.
     3. Remove the plain segment.
 
@@ -15,6 +15,7 @@ import time
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
+from hashlib import file_digest, sha256
 from pathlib import Path
 
 from nats_sinks.common.durable import PARTIAL_SUFFIX, open_private, sync_directory, write_all
@@ -67,14 +68,16 @@ class Copy:
             self._resources.callback(os.close, descriptor)
             self._source = self._resources.enter_context(SegmentFile(segment.path))
             self.plain_bytes, self.bytes = self._source.size, 0
+            written = sha256()
             for frame in compressed(self._source.chunks()):
                 if cancelled and cancelled.is_set():
                     raise InterruptedError
                 write_all(descriptor, frame, self.bytes)
+                written.update(frame)
                 self.bytes += len(frame)
             os.fsync(descriptor)
-            with SegmentFile(self._partial, is_compressed=True) as copy:
-                if not have_same_content(self._source, copy):
+            with SegmentFile(self._partial, is_compressed=True) as copy, self._partial.open("rb") as raw:
+                if copy.size != self.plain_bytes or file_digest(raw, sha256).digest() != written.digest():
                     raise OSError(f"The compressed copy of {segment.path} does not read back the same")
             self._resources = self._resources.pop_all()
 

@@ -43,12 +43,21 @@ def _pieces(chunks: Iterable[bytes]) -> Iterator[bytes]:
         yield rest
 
 
+def _unpacks_to(decompressor: zstandard.ZstdDecompressor, frame: bytes, piece: bytes) -> bool:
+    try:
+        return decompressor.decompress(frame) == piece
+    except zstandard.ZstdError:
+        return False
+
+
 def compress(chunks: Iterable[bytes], first_entry: Callable[[bytes], int | None]) -> Iterator[bytes]:
     """Yield the compressed form of a segment's bytes. `first_entry` finds the first index in whole lines."""
-    compressor = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True)
+    compressor, decompressor = zstandard.ZstdCompressor(level=_LEVEL, write_checksum=True), zstandard.ZstdDecompressor()
     table, starts_a_line = bytearray(), True
     for piece in _pieces(chunks):
         frame, first = compressor.compress(piece), first_entry(piece) if starts_a_line else None
+        if not _unpacks_to(decompressor, frame, piece):  # Now, while both are in the processor's cache.
+            raise OSError("A compressed frame does not read back the same")
         table += _ROW.pack(len(frame), len(piece), NO_ENTRY if first is None else first)
         starts_a_line = piece.endswith(b"\n")
         yield frame

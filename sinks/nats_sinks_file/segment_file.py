@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 COMPRESSED = ".zst"
 
-_CHUNK_BYTES = 2**22
+_CHUNK_BYTES = 2**19
 
 
 class Source(Protocol):
