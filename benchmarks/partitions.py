@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -11,11 +11,13 @@ from tempfile import TemporaryDirectory
 import click
 import psycopg
 
-from benchmarks import commands, drain, report
+from benchmarks import BenchmarkError, commands, drain, report
 from benchmarks.contenders import US, Job, our_config
 from benchmarks.fill import fill
 from benchmarks.report import Figures
 from benchmarks.shapes import SHAPES, mission_metadata
+from nats_sinks import load_config, open_store
+from nats_sinks.audit.retention.erasure import apply
 from nats_sinks.common.times import format_time
 from nats_sinks.testing.server import NatsServer
 from nats_sinks_sql.schema import DAY_NS, Schema
@@ -67,10 +69,25 @@ def ingest_and_erase(dsn: str, messages: int, rounds: int, scratch: Path) -> dic
 
 
 def _erase(job: Job) -> Figures:
-    before = _megabytes(job)
-    our_config(replace(job, shape=replace(job.shape, config=_EXPIRED)))
-    erasing = commands.run("retention", commands.ours(job, "retention", "apply", "--yes", prints="OK"), job.directory)
-    return {"erase_ms": erasing["command_ms"], "space_left": _megabytes(job) / before}
+    """Time a whole retention run, and within it the two steps that change the tables."""
+    before, spent = _megabytes(job), list[float]()
+    config = load_config(our_config(replace(job, shape=replace(job.shape, config=_EXPIRED))))
+
+    def timed(step: Callable[..., None]) -> Callable[..., None]:
+        def call(*arguments: object) -> None:
+            started = time.perf_counter()
+            step(*arguments)
+            spent.append(time.perf_counter() - started)
+
+        return call
+
+    with open_store(config) as store:
+        vars(store.log).update(erase=timed(store.log.erase), free_erased=timed(store.log.free_erased))
+        started = time.perf_counter()
+        if not apply(store).ok:
+            raise BenchmarkError("retention left records that had expired")
+        seconds = time.perf_counter() - started
+    return {"erase_ms": 1000 * sum(spent), "command_ms": 1000 * seconds, "space_left": _megabytes(job) / before}
 
 
 def growth(dsn: str, rows: int, rounds: int, scratch: Path) -> dict[str, Figures]:

@@ -26,7 +26,7 @@ _COLUMNS = {
     "round_trips_per_batch": ("Round trips/batch", ",.2f"),
     "bytes_sent": ("Bytes sent/msg", ",.0f"),
     "bytes_received": ("Bytes received/msg", ",.1f"),
-    "erase_ms": ("Erase all, ms", ",.0f"),
+    "erase_ms": ("Erase or drop, ms", ",.0f"),
     "space_left": ("Space left", ".1%"),
     "commit_ms": ("Commit ms", ",.1f"),
     "to_commit": ("p99 / commit", ".2f"),

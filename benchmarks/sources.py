@@ -82,14 +82,16 @@ def _is_done(info: dict[str, Any]) -> bool:
 
 def _drain(streams: Path, names: list[str], messages: int, *, routed: bool) -> Figures:
     with _daemon(streams, names, routed=routed) as (process, link):
-        started = time.time()
+        process.sample()
+        started, cpu_before = time.time(), process.cpu_seconds
         while not all(map(_is_done, infos := [_consumer(link, name) for name in names])):
             process.sample()
             process.sample_pss()
             time.sleep(0.05)
         ended = max(datetime.fromisoformat(info["ack_floor"]["last_active"]).timestamp() for info in infos)
     memory = {"peak_rss_mb": process.peak_rss / 1e6, "peak_pss_mb": process.peak_pss / 1e6}
-    return {"messages_per_second": messages / (ended - started), **memory}
+    cpu_us = (process.cpu_seconds - cpu_before) / messages * 1e6
+    return {"messages_per_second": messages / (ended - started), "cpu_us_per_message": cpu_us, **memory}
 
 
 def _fairness(streams: Path) -> Figures:

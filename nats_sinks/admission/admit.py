@@ -108,7 +108,7 @@ class Admission:
         return self.admit_read(self.normalizer.envelopes(deliveries))
 
     def excludes(self, envelope: NatsEnvelope) -> bool:
-        return self._exclusion(envelope) is not None
+        return self._may_exclude and self._exclusion(envelope) is not None
 
     def _exclusion(self, envelope: NatsEnvelope) -> Rejection | None:
         rules = None if self._plans is None else self._plans[envelope.subject].rules

@@ -45,7 +45,7 @@ class Router:
 
     def _store_of(self, envelope: NatsEnvelope) -> int:
         for route, store in self._for_subject[envelope.subject]:
-            if _matches(route, *markings_of(envelope)):
+            if not (route.classification or route.tenant or route.region) or _matches(route, *markings_of(envelope)):
                 # What policy keeps out of every store leaves a record without content, and needs the DLQ.
                 return 0 if self.admissions[0].excludes(envelope) else store
         return 0

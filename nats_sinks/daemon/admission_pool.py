@@ -79,9 +79,10 @@ class AdmissionPool:
 
     def _admit(self, deliveries: list[Delivery], manifests: Sequence[Manifests] = ()) -> list[Batch]:
         """Return a batch for each store."""
-        batches = self._admit_at_once(deliveries[:_ADMITTED_AT_ONCE], manifests)
-        for start in range(_ADMITTED_AT_ONCE, len(deliveries), _ADMITTED_AT_ONCE):
-            more = self._admit_at_once(deliveries[start : start + _ADMITTED_AT_ONCE], manifests)
+        at_once = _ADMITTED_AT_ONCE * min(len(self._derives), 2)  # Routes split a group.
+        batches = self._admit_at_once(deliveries[:at_once], manifests)
+        for start in range(at_once, len(deliveries), at_once):
+            more = self._admit_at_once(deliveries[start : start + at_once], manifests)
             for batch, its_more in zip(batches, more, strict=True):
                 batch.extend(its_more)
         return batches

@@ -18,7 +18,7 @@ from nats_sinks.common.strictjson import encode
 from nats_sinks.config.model import Config
 from nats_sinks.daemon.outlet import Outlet
 from nats_sinks.errors import ConfigError, StoreUnavailable
-from nats_sinks.jetstream.framing import delivery_counts
+from nats_sinks.jetstream.framing import not_delivered_once
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import DeliveryId, Notice, Record, decode_entry, published_between
 from nats_sinks.store.log import Log
@@ -81,7 +81,7 @@ class Placed(NamedTuple):
 
 async def find_elsewhere(batch: Batch, others: Sequence[Outlet], changed_at_ns: int) -> Placed:
     early = {at for at, at_ns in enumerate(batch.jetstream_times) if at_ns <= changed_at_ns}
-    again = {at for at, reply in enumerate(batch.replies) if not reply or delivery_counts(reply)[0] > 1}
+    again = not_delivered_once(batch.replies)
     placed = Placed(set(), set())
     if not (early or again):
         return placed

@@ -4,6 +4,7 @@ Framing a whole read here costs a tenth of nats-py's per-message path, which als
 """
 
 import re
+from itertools import repeat
 from typing import NamedTuple
 
 from nats_sinks.records.envelope import Delivery
@@ -95,6 +96,15 @@ def delivery_counts(reply: bytes) -> tuple[int, int]:
     tokens = reply.split(b".")
     deliveries, _, _, _, pending = tokens[4:9] if len(tokens) == 9 else tokens[6:11]
     return int(deliveries), int(pending)
+
+
+def not_delivered_once(replies: list[bytes]) -> set[int]:
+    """Return the positions of one consumer's messages that came again, or that were read from the stream."""
+    tokens = replies[0].split(b".") if replies else []
+    first_delivery = b".".join([*tokens[: 4 if len(tokens) == 9 else 6], b"1."])
+    if all(map(bytes.startswith, replies, repeat(first_delivery))):
+        return set()
+    return {at for at, reply in enumerate(replies) if delivery_counts(reply)[0] != 1}
 
 
 def _other_frame(data: bytes, at: int, frames: Frames) -> int:

@@ -17,7 +17,7 @@ from nats_sinks.ledger.note import Verifier
 from nats_sinks.records.record import TOMBSTONE_PREFIX, RangeTombstone, Tombstone, decode_entry, published_between
 from nats_sinks.store import runs
 from nats_sinks.store.reader import Reader
-from nats_sinks.store.storage import Span
+from nats_sinks.store.storage import END, Span
 from nats_sinks_sql import zones
 from nats_sinks_sql.dialect import Step
 from nats_sinks_sql.rows import fit
@@ -53,8 +53,11 @@ class ErasedRow(NamedTuple):
         place = log, tombstones[-1].log_index, first.log_index, fit(first.stream), min(sequences), max(sequences)
         return cls(*place, min(earliest), max(latest), int(first.replayed), None, line)
 
-    def lines(self) -> list[bytes]:
-        return runs.unpack(self.line) if self.line.startswith(runs.PREFIX) else [self.line]
+    def lines(self, start: int = 0, stop: int = END) -> list[bytes]:
+        """Return its tombstones' lines from `start` up to `stop`."""
+        first, after = max(start, self.first_index), min(stop, self.last_index + 1)
+        lines = runs.unpack(self.line) if self.line.startswith(runs.PREFIX) else [self.line]
+        return lines[first - self.first_index : max(0, after - self.first_index)]
 
     def tombstones(self) -> list[Tombstone]:
         return [entry for entry in map(decode_entry, self.lines()) if isinstance(entry, Tombstone)]
@@ -102,8 +105,10 @@ class Erased:
 
     @staticmethod
     def lines(rows: Iterable[ErasedRow], span: Span) -> dict[int, bytes]:
-        numbered = (each for row in rows for each in enumerate(row.lines(), row.first_index))
-        return {index: line for index, line in numbered if span.start <= index < span.stop}
+        found: dict[int, bytes] = {}
+        for row in rows:
+            found.update(enumerate(row.lines(span.start, span.stop), max(span.start, row.first_index)))
+        return found
 
     def latest_ns(self) -> int:
         [(latest,)] = self._storage.select(self._sql.latest_erased) if self._storage.is_partitioned else [(None,)]
