@@ -18,6 +18,8 @@ _LONG_ON_ORACLE = {
     "test_three_workers_killed_at_random_store_each_message_once",
     "test_a_store_grows_in_a_database_and_its_old_place_follows",
     "test_a_redelivery_brings_nothing_back_and_sends_no_letter",
+    "test_an_edit_to_any_column_is_noticed",
+    "test_restarts_reuse_free_logs",
     "test_a_target_that_is_being_written",
     "test_blanked_deleted_and_added_rows_are_noticed",
     "test_dropped_tables_are_made_again_only_once_the_loss_is_accepted",

@@ -79,7 +79,7 @@ def test_a_power_cut_at_any_point_loses_and_doubles_nothing(tmp_path, name):
 @pytest.mark.parametrize("fault", ["failed call", "kill"])
 @pytest.mark.parametrize(
     "name",
-    [name if name in ("commit", "roll", "compression") else pytest.param(name, marks=LONG) for name in SCENARIOS],
+    [name if name == "roll" else pytest.param(name, marks=LONG) for name in SCENARIOS],
 )
 def test_a_retry_after_a_fault_at_any_point_promises_only_what_outlasts_a_power_cut(tmp_path, name, fault):
     """The retry finds the first try's work in the cache, and must not take it for durable."""
