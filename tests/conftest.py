@@ -5,6 +5,7 @@ from hypothesis import settings
 
 from nats_sinks.testing.server import NatsServer
 from tests.support import databases
+from tests.support.attesters import Authority, LiteWitness
 from tests.support.stores import FileSite, SqlSite
 
 settings.register_profile("quick", derandomize=True, max_examples=150, deadline=None, database=None)
@@ -53,6 +54,18 @@ def site(server, tmp_path):
     with FileSite(server, tmp_path) as site:
         site.add_stream()
         yield site
+
+
+@pytest.fixture
+def witness():
+    with LiteWitness() as running:
+        yield running
+
+
+@pytest.fixture
+def authority(tmp_path):
+    with Authority(tmp_path / "authority") as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -17,6 +17,18 @@ tests:
     promql_expr_test:
       - { eval_time: 3m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyDown"}', value: 1 }] }
 
+  - name: a rollback alerts at once, and a witness that is out of reach after a quarter of an hour
+    interval: 1m
+    input_series:
+      - { series: 'up{job="nats-custody"}', values: 1x30 }
+      - { series: 'nats_sinks_holding{destination="witness w1"}', values: 1x30 }
+      - { series: 'nats_sinks_witness_rollback{witness="w1"}', values: 0 1 0x30 }
+      - { series: 'nats_sinks_unwitnessed_seconds{witness="w1"}', values: 0+60x30 }
+    promql_expr_test:
+      - { eval_time: 1m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyRollback"}', value: 1 }] }
+      - { eval_time: 10m, expr: *firing, exp_samples: [] }
+      - { eval_time: 20m, expr: *firing, exp_samples: [{ labels: '{alertname="CustodyNotWitnessed"}', value: 1 }] }
+
   - name: a store outage alerts until it ends
     interval: 1m
     input_series:

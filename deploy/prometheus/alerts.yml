@@ -37,7 +37,7 @@ groups:
           summary: The daemon has not been ready for half an hour. See nats-sink status.
 
       - alert: CustodyMessagesHeld
-        expr: nats_sinks_holding{destination!~"store|uploads.*|follower .*"} == 1
+        expr: nats_sinks_holding{destination!~"store|uploads.*|follower .*|witness .*"} == 1
         for: 5m
         labels: { severity: warning }
         annotations:
@@ -74,6 +74,18 @@ groups:
         labels: { severity: warning }
         annotations:
           summary: A follower has passed records that were refused. See nats-sink followers.
+
+      - alert: CustodyRollback
+        expr: nats_sinks_witness_rollback == 1
+        labels: { severity: critical }
+        annotations:
+          summary: A witness has seen a larger or another log, so the store was rolled back or rewritten. See nats-sink status.
+
+      - alert: CustodyNotWitnessed
+        expr: nats_sinks_unwitnessed_seconds > 900
+        labels: { severity: warning }
+        annotations:
+          summary: A witness or the timestamp authority is a quarter of an hour behind. The daemon's log says why.
 
       - alert: CustodyDiskFilling
         expr: predict_linear(nats_sinks_store_bytes{kind="free"}[6h], 3 * 86400) < 0

@@ -1,7 +1,7 @@
 """How far each follower has got."""
 
 import time
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from nats_sinks.config.model import Config
@@ -29,7 +29,7 @@ class LagMeter:
     def __init__(self, store: Store) -> None:
         self._config, self._storage = store.config, store.storage
         self.cursors = cursors_of(store.config, store.config.store_name)
-        self._stored_at_ns = lru_cache(maxsize=256)(self._read_time)
+        self._stored_at_ns = lru_cache(maxsize=256)(partial(stored_at_ns, store.storage))
 
     def lags(self) -> list[Lag]:
         storage = self._storage
@@ -45,10 +45,11 @@ class LagMeter:
             found.append(Lag(name, follower.type, follower.store, entries, round((now - oldest) / 1e9, 1), refused))
         return found
 
-    def _read_time(self, log: str, index: int) -> int | None:
-        for entry in filter(None, map(decode_entry, self._storage.lines(Span(log, index, index + 1)))):
-            return entry.jetstream_at_ns if isinstance(entry, Tombstone) else entry.stored_at_ns
-        return None
+
+def stored_at_ns(storage: Storage, log: str, index: int) -> int | None:
+    for entry in filter(None, map(decode_entry, storage.lines(Span(log, index, index + 1)))):
+        return entry.jetstream_at_ns if isinstance(entry, Tombstone) else entry.stored_at_ns
+    return None
 
 
 def lags(store: Store) -> list[Lag]:

@@ -13,6 +13,9 @@ from nats_sinks.accounting.losses import Loss, count_once, count_possible
 from nats_sinks.accounting.stored import Stored
 from nats_sinks.audit.account import Account, SourceAccount, take_account
 from nats_sinks.audit.followers import lags
+from nats_sinks.audit.witnessing.alarms import ask_witnesses, each_once, saved_alarms
+from nats_sinks.audit.witnessing.entries import Attestations
+from nats_sinks.audit.witnessing.remote import Rollback
 from nats_sinks.common.strictjson import decode
 from nats_sinks.config.model import Config, MetricsConfig
 from nats_sinks.errors import CustodyError
@@ -20,6 +23,7 @@ from nats_sinks.jetstream.connection import Connection
 from nats_sinks.jetstream.consumer import Consumer
 from nats_sinks.jetstream.streams import stream_info
 from nats_sinks.records.record import Ref, decode_entry
+from nats_sinks.store.reader import Reader
 from nats_sinks.store.several import named, with_the_others, within_reach
 from nats_sinks.store.store import Store
 
@@ -71,13 +75,27 @@ def _daemon(config: MetricsConfig) -> dict[str, Any] | None:
         return None
 
 
-def _store(store: Store) -> dict[str, Any]:
-    logs, counts = [], dict[str, int]()
+def _witnesses(store: Store, reader: Reader, problems: list[str]) -> list[dict[str, Any]]:
+    ledger, alarms, found = store.config.ledger, saved_alarms(store), []
+    if ledger.attesters:
+        known = Attestations(reader)
+        answers = ask_witnesses(store, reader, known, ledger.witnesses)
+        alarms = each_once(*alarms, *answers.alarms)
+        for by in ledger.attesters:
+            faults = {"rollback": any(alarm.by == by for alarm in alarms), "fault": answers.unasked.get(by)}
+            found.append(known.standing(by)._asdict() | faults)
+    problems += (str(Rollback(alarm.log, alarm.why)) for alarm in alarms)
+    return found
+
+
+def _store(store: Store, problems: list[str]) -> dict[str, Any]:
+    logs, counts, witnesses = [], dict[str, int](), []
     if store.storage.logs() or store.identity().saved:  # Before the first run there is neither.
         with store.reader() as reader:
             for log, head in reader.heads.items():
                 at_ns = getattr(decode_entry(reader.line(Ref(log, head.size - 1))), "stored_at_ns", None)
                 logs.append({"log": log, "size": head.size, "root": head.tree().root(), "committed_at_ns": at_ns})
+            witnesses = _witnesses(store, reader, problems)
         counts.update(store.storage.counts())
     statuses = ("stored", "duplicate", "quarantined", "erased")
     space, lag = store.storage.space(), store.storage.upload_lag()
@@ -85,6 +103,7 @@ def _store(store: Store) -> dict[str, Any]:
         "counts": {status: counts.get(status, 0) for status in statuses},
         "checkpoints": logs,
         "followers": [lag._asdict() for lag in lags(store)],
+        "witnesses": witnesses,
         "space": space and space._asdict(),
         "upload_lag": lag and lag._asdict(),
     }
@@ -133,12 +152,15 @@ def _all_stores(stores: list[dict[str, Any]]) -> dict[str, Any]:
         counts.update(each["counts"] or {})
     heads = [head | {"store": each["store"]} for each in stores for head in each["checkpoints"] or ()]
     followers = [follower for each in stores for follower in each["followers"] or ()]
-    return {"counts": dict(counts), "checkpoints": heads, "followers": followers} if counts else {}
+    witnesses = [witness | {"store": each["store"]} for each in stores for witness in each["witnesses"] or ()]
+    return (
+        {"counts": dict(counts), "checkpoints": heads, "followers": followers, "witnesses": witnesses} if counts else {}
+    )
 
 
 def status(config: Config, store: Store) -> dict[str, Any]:
     """With several sources or stores, the figures are totals, and `sources` or `stores` has those of each."""
-    of_store = dict.fromkeys(("counts", "checkpoints", "space", "upload_lag", "followers"))
+    of_store = dict.fromkeys(("counts", "checkpoints", "space", "upload_lag", "followers", "witnesses"))
     of_source = dict.fromkeys(("backlog", "messages_per_second", "pulling"))
     found: dict[str, Any] = of_source | of_store | {"losses": None}
     problems: list[str] = []
@@ -158,7 +180,7 @@ def status(config: Config, store: Store) -> dict[str, Any]:
     for member in store.members:
         stores.append({"store": member.config.store_name, "place": member.describe(), **of_store})
         with _noting(problems, member):
-            stores[-1] |= _store(member)
+            stores[-1] |= _store(member, problems)
     found |= _all_stores(stores) if config.stores else {name: stores[0][name] for name in of_store}
     if found["checkpoints"]:
         with _noting(problems):

@@ -52,6 +52,18 @@ class LogSummary(Struct):
     checkpoint: str | None = None
 
 
+class Witnessed(Struct):
+    """How much of a store one witness or timestamp authority has yet to sign."""
+
+    by: str
+    entries: int
+    waiting_entries: int
+    waiting_seconds: float
+    checked: bool = False
+    """Whether its signatures were checked. If not, this is the log's own word."""
+    last_at_ns: int | None = None
+
+
 class Verification(Struct):
     ok: bool = True
     records: int = 0
@@ -66,6 +78,7 @@ class Verification(Struct):
     faults_not_listed: int = 0
     discontinuities: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    witnessed: list[Witnessed] = field(default_factory=list)
 
     def add(self, fault: Fault) -> None:
         """The same fault in neighbouring entries is one range."""

@@ -70,3 +70,7 @@ def rotate(config: Config) -> None:
     signer = State(config.ledger).rotate_signer()
     say(f"The new public key is {signer.verifier}")
     say("Give it to your auditors, and restart each daemon. The log then records the change.")
+    if config.ledger.witnesses:
+        say(
+            "Witnesses refuse the new key until they have it: first send them what `nats-sink witnesses CONFIG` prints."
+        )

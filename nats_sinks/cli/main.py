@@ -21,6 +21,7 @@ _SECTIONS = {
         "run",
         "status",
         "followers",
+        "witnesses",
         "quarantine",
         "republish",
         "retention",

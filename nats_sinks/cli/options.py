@@ -1,5 +1,6 @@
 """Arguments and options that several commands share."""
 
+import os
 import time
 from collections.abc import Callable
 from functools import partial, wraps
@@ -12,10 +13,11 @@ from nats_sinks.audit.checkpoints import read_checkpoints
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.common.logs import configure_logging
 from nats_sinks.common.times import parse_age, parse_time
-from nats_sinks.config.base import checked_pattern
+from nats_sinks.config.base import checked_pattern, read_text
 from nats_sinks.config.load import config_of_directory, load_config
 from nats_sinks.config.model import Config
 from nats_sinks.errors import ConfigError
+from nats_sinks.ledger.attestation import Attester, WitnessKey
 from nats_sinks.ledger.note import Verifier
 from nats_sinks.records.record import Ref
 from nats_sinks.store.plugins import open_store
@@ -54,6 +56,18 @@ def _words(text: str) -> str:
 
 def _key(text: str) -> list[Verifier]:
     return [Verifier.parse(text)] if text.count("+") > 1 and not Path(text).exists() else read_public_keys(Path(text))
+
+
+def _witness_keys(text: str) -> list[Attester]:
+    is_key = text.count("+") > 1 and not os.path.exists(text)  # noqa: PTH110
+    lines = [text] if is_key else read_text(Path(text), "the witness's key").split() or [""]
+    return [WitnessKey.parse(line) for line in lines]
+
+
+def _authority(path: str) -> Attester:
+    from nats_sinks.ledger.timestamp import TimestampAuthority
+
+    return TimestampAuthority(read_text(Path(path), "the certificates").encode())
 
 
 def _rate(text: str) -> float:
@@ -209,6 +223,30 @@ def with_checkpoints(function: Command) -> Command:
         callback=lambda ctx, param, paths: [note for path in paths for note in read_checkpoints(path)],
         help="Prove that the store only grew since these saved heads. Repeatable.",
     )(function)
+
+
+def with_attesters(function: Command) -> Command:
+    """Add --witness and --tsa-ca, and pass `required`."""
+
+    @click.option(
+        "--witness",
+        "witnesses",
+        type=Parsed("key", _witness_keys, "the key that the witness cosigns with, its `vkey`, or a file with it"),
+        multiple=True,
+        help="Require this witness's cosignature: its key, or a file with one a line. Repeatable.",
+    )
+    @click.option(
+        "--tsa-ca",
+        "authority",
+        type=Parsed("file", _authority, "a file with the authority's root certificate, in PEM"),
+        help="Require a timestamp by an authority under a root certificate of this file.",
+    )
+    @wraps(function)
+    def command(*given: Any, witnesses: list[list[Attester]], authority: Attester | None, **options: Any) -> None:
+        keys = {str(key): key for keys in witnesses for key in keys}
+        function(*given, required=[*keys.values(), *filter(None, [authority])], **options)
+
+    return command
 
 
 def require_some_key(store: Store) -> None:

@@ -17,6 +17,7 @@ from nats_sinks.cli.entering import enter_in_each, with_grounds
 from nats_sinks.cli.options import require_some_key, with_checkpoints, with_decrypt, with_format, with_store_to_read
 from nats_sinks.cli.output import plural, print_json, progress_bar, say
 from nats_sinks.cli.selecting import with_selection
+from nats_sinks.cli.witnessing import say_what_is_unwitnessed
 from nats_sinks.common.durable import open_private
 from nats_sinks.config.base import read_text
 from nats_sinks.errors import ConfigError
@@ -69,6 +70,7 @@ def command(
         packager = Packager(store, Search(reader, keys, progress), selection, authority=authority, reason=reason)
         digest = packager.write(file, spool, signer, without_others_notes(store, checkpoints))
     found = packager.manifest
+    say_what_is_unwitnessed(store, packager.prover.attested, found.records)
     notice = action("package", selection, authority, reason, package=digest, decrypt=keys.decrypt)
     entered = enter_in_each(store, notice, packager.counts_by_log)
     if as_json:

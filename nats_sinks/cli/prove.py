@@ -4,7 +4,7 @@ from pathlib import Path
 import click
 import msgspec
 
-from nats_sinks.audit.bundle import MAX_BUNDLE_BYTES, make_bundle
+from nats_sinks.audit.bundle import MAX_BUNDLE_BYTES, Prover, lines_to_prove
 from nats_sinks.audit.checkpoints import read_checkpoints, without_others_notes
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.lineage import MAX_LIMIT
@@ -17,6 +17,7 @@ from nats_sinks.cli.options import (
 )
 from nats_sinks.cli.output import binary_stdout, plural, progress_bar, say, write_new_file
 from nats_sinks.cli.selecting import with_selection
+from nats_sinks.cli.witnessing import say_what_is_unwitnessed
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import CustodyError
 from nats_sinks.records.record import Ref
@@ -67,10 +68,12 @@ def command(
             refs += found
         if len(refs) > MAX_LIMIT:
             raise click.UsageError(f"A bundle takes up to {MAX_LIMIT} records. Choose fewer, with --record.")
-        bundle = make_bundle(reader, refs, earlier)
+        prover = Prover(reader)
+        bundle = prover.bundle(lines_to_prove(reader, refs), earlier)
     text = msgspec.json.format(encode(bundle), indent=2) + b"\n"
     if len(text) > MAX_BUNDLE_BYTES:
         raise click.UsageError(f"A bundle takes up to {MAX_BUNDLE_BYTES} bytes. Choose fewer records, with --record.")
+    say_what_is_unwitnessed(store, prover.attested, len(bundle.entries))
     if output:
         write_new_file(output, text)
         say(f"Wrote {output}, with {plural(len(bundle.entries), 'entry', 'entries')}.", err=True)

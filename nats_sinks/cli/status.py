@@ -3,6 +3,7 @@ from typing import Any
 
 import click
 
+from nats_sinks.audit.report.wording import describe_standing
 from nats_sinks.audit.status import status
 from nats_sinks.cli.options import (
     require_config_file,
@@ -30,7 +31,8 @@ _LOSSES = {
 def command(store: Store, as_json: bool) -> None:
     """Show the backlog, the rate, counts by status and the last checkpoint.
 
-    Exits 1 if the server or the store cannot be reached, or if there is a loss that nobody has accepted.
+    Exits 1 if the server or the store cannot be reached, if there is a loss that nobody has accepted, or if a
+    witness has seen what the store no longer has.
 
     \b
     Example:
@@ -104,10 +106,17 @@ def _store_lines(place: str, found: dict[str, Any], losses: list[tuple[str, str]
         lines.append(("Records", ", ".join(f"{count:,} {name}" for name, count in found["counts"].items())))
     lines += losses
     lines += (("Follower", _describe_follower(each)) for each in found["followers"] or ())
+    lines += (("Witness", _describe_witness(each)) for each in found["witnesses"] or ())
     for head in found["checkpoints"] or ():
         when = f", committed {format_time(head['committed_at_ns'], 'seconds')}" if head["committed_at_ns"] else ""
         lines.append(("Checkpoint", f"log {head['log']}, {plural(head['size'], 'entry', 'entries')}{when}"))
     return lines
+
+
+def _describe_witness(witness: dict[str, Any]) -> str:
+    standing = describe_standing(witness["waiting_entries"], witness["waiting_seconds"])
+    fault = f". {witness['fault']}" if witness["fault"] else ""
+    return f"{witness['by']}: {'ROLLBACK' if witness['rollback'] else standing}{fault}"
 
 
 def _describe_follower(lag: dict[str, Any]) -> str:

@@ -51,12 +51,23 @@ class ReplicaConfig(FollowerConfig):
     """Artifacts are copied here. Without it, the replica relies on those of the store that it follows."""
 
 
-def _http_url(text: str) -> str:
+def is_http_url(text: str) -> bool:
     with suppress(ValueError):
         parts = urlsplit(text)
         is_plain = re.fullmatch(r"[!-~]+", text) and "@" not in parts.netloc and not parts.fragment
-        if is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0:
-            return text
+        return bool(is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0)
+    return False
+
+
+def origin_of_url(url: str) -> str:
+    """Return what messages show of a URL, since its path or query can be a secret."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc}"
+
+
+def _http_url(text: str) -> str:
+    if is_http_url(text):
+        return text
     raise ValueError("must be an address such as https://host/path, in ASCII and with no login. A secret is `token`")
 
 
@@ -103,9 +114,7 @@ class HttpConfig(FollowerConfig):
 
     @property
     def origin(self) -> str:
-        """What messages show of the URL, since its path or query can be a secret."""
-        parts = urlsplit(self.url)
-        return f"{parts.scheme}://{parts.netloc}"
+        return origin_of_url(self.url)
 
     @property
     def target(self) -> str:

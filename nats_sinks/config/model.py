@@ -10,12 +10,20 @@ from pydantic import AfterValidator, BeforeValidator, Field, PrivateAttr, Serial
 
 from nats_sinks.common import subjects
 from nats_sinks.config.base import AnyCase, ConfigPath, PathToField, Section, Subject, Switchable
-from nats_sinks.config.followers import CHECKPOINTS, FollowerConfig, ReceiptsConfig, ReplicaConfig, keeps_logs
+from nats_sinks.config.followers import (
+    CHECKPOINTS,
+    FollowerConfig,
+    ReceiptsConfig,
+    ReplicaConfig,
+    keeps_logs,
+    origin_of_url,
+)
 from nats_sinks.config.metadata import MessageMetadataConfig, MissionMetadataConfig
 from nats_sinks.config.protection import ArtifactsConfig, AuthenticityConfig, EncryptionConfig, PolicyConfig
 from nats_sinks.config.retention import RetentionConfig
 from nats_sinks.config.routing import DEFAULT_STORE, OwnName, Route, SourceConfig
 from nats_sinks.config.transport import ConsumerConfig, DeadLetterConfig, DeliveryConfig, NatsConfig
+from nats_sinks.config.witnesses import Url, WitnessConfig, each_once
 from nats_sinks.ledger.note import Verifier
 
 
@@ -41,6 +49,16 @@ class LedgerConfig(Section):
     """More public keys to accept, besides those in the state directory."""
     checkpoint_subject: Subject | None = None
     """The daemon publishes each log's signed head here, every two seconds while it grows."""
+    witnesses: Annotated[list[WitnessConfig], AfterValidator(each_once)] = Field(default_factory=list, max_length=16)
+    """They cosign the heads of every log (c2sp.org/tlog-witness)."""
+    timestamp_url: Url | None = None
+    """An RFC 3161 authority, which timestamps the heads of every log."""
+
+    @property
+    def attesters(self) -> dict[str, str]:
+        """The URL of each witness and of the timestamp authority, by the name that logs and messages give it."""
+        found = {witness.verifier.label: witness.url for witness in self.witnesses}
+        return found | ({origin_of_url(self.timestamp_url): self.timestamp_url} if self.timestamp_url else {})
 
 
 Level = Literal["DEBUG", "INFO", "WARNING", "ERROR", "CRITICAL"]
@@ -271,6 +289,14 @@ class Config(Section):
                 subjects.overlap(pattern, f"{follower.subject}.>") for pattern in filters
             ):
                 raise ValueError(f"{key}.subject is inside a consumer's filter, and would loop. Choose one outside it")
+        return self
+
+    @model_validator(mode="after")
+    def _there_is_a_log_to_attest(self) -> Self:
+        if self.ledger.attesters and not keeps_logs(self.sink.type):
+            raise ValueError(
+                f"ledger: the `{self.sink.type}` sink keeps no log to witness or timestamp. Use files or a database"
+            )
         return self
 
     @model_validator(mode="after")

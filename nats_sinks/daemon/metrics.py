@@ -11,6 +11,7 @@ from prometheus_client.registry import Collector
 
 from nats_sinks import __version__
 from nats_sinks.audit.followers import Lag
+from nats_sinks.audit.witnessing.entries import Standing
 from nats_sinks.common import ranges
 from nats_sinks.config.model import MetricsConfig
 from nats_sinks.daemon.health import READY, STATES, Health
@@ -99,6 +100,12 @@ class Metrics(Observer):
         self._follower_entries = gauge("follower_lag_entries", "Entries that a follower has yet to pass.", "follower")
         self._follower_seconds = gauge("follower_lag_seconds", "The age of the oldest of those entries.", "follower")
         self._follower_refused = gauge("follower_refused_records", "Records on a follower's refused list.", "follower")
+        of_each = "store", "witness"
+        self._unwitnessed = gauge(
+            "unwitnessed_entries", "Entries that a witness or authority has yet to sign.", *of_each
+        )
+        self._unwitnessed_seconds = gauge("unwitnessed_seconds", "The age of the oldest of those entries.", *of_each)
+        self._rollback = gauge("witness_rollback", "1 while a witness has seen a larger or another log.", *of_each)
         self._connected = gauge("nats_connected", "1 while connected to NATS.")
         self._last_commit = gauge("last_commit_timestamp_seconds", "When this process last committed a batch.")
         gauge("ready", "1 while /readyz answers 200.").set_function(lambda: health.state() in READY)
@@ -194,6 +201,11 @@ class Metrics(Observer):
         self._follower_entries.labels(lag.name).set(lag.lag_entries)
         self._follower_seconds.labels(lag.name).set(lag.lag_seconds)
         self._follower_refused.labels(lag.name).set(lag.refused)
+
+    def witnessed(self, store: str, standing: Standing, *, rollback: bool) -> None:
+        self._unwitnessed.labels(store, standing.by).set(standing.waiting_entries)
+        self._unwitnessed_seconds.labels(store, standing.by).set(standing.waiting_seconds)
+        self._rollback.labels(store, standing.by).set(rollback)
 
     def space(self, used_bytes: int, free_bytes: int) -> None:
         self._space.labels("used").set(used_bytes)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from nats_sinks.audit.followers import Lag
+from nats_sinks.audit.witnessing.entries import Standing
 from nats_sinks.common.ranges import Range
 from nats_sinks.records.batch import Batch
 from nats_sinks.store.contract import Outcome
@@ -63,6 +64,9 @@ class Observer:
 
     def follower(self, lag: Lag) -> None:
         """Each second, for each follower of the config."""
+
+    def witnessed(self, store: str, standing: Standing, *, rollback: bool) -> None:
+        """As the logs grow, for each store and each witness or timestamp authority."""
 
     def space(self, used_bytes: int, free_bytes: int) -> None:
         """What a file store takes on its disk, and what is left there."""

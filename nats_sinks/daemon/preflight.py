@@ -8,9 +8,11 @@ import socket
 from collections.abc import Awaitable, Callable
 from contextlib import closing, suppress
 from functools import partial
+from itertools import starmap
 from typing import Any, NamedTuple
 
 from nats_sinks.admission.routes import Router
+from nats_sinks.audit.witnessing import remote
 from nats_sinks.common import subjects
 from nats_sinks.common.call_thread import CallThread
 from nats_sinks.common.strictjson import decode
@@ -70,7 +72,15 @@ async def check_live(config: Config) -> list[Check]:
     for name in config.stores:
         more = await _Preflight(config.for_store(name)).check_store()
         checks += (check._replace(name=f"{check.name} {name}") for check in more)
-    return checks + await asyncio.gather(*(_check_follower(name, config) for name in config.followers))
+    followers = [_check_follower(name, config) for name in config.followers]
+    return checks + await asyncio.gather(*followers, *starmap(_check_witness, config.ledger.attesters.items()))
+
+
+async def _check_witness(by: str, url: str) -> Check:
+    try:
+        return Check(f"witness {by}", True, await asyncio.to_thread(remote.probe, url))
+    except StoreUnavailable as error:
+        return Check(f"witness {by}", False, str(error))
 
 
 async def _check_follower(name: str, config: Config) -> Check:

@@ -9,12 +9,15 @@ from nats_sinks.audit.retention.book import restore_holds
 from nats_sinks.audit.retention.eraser import Eraser, was_interrupted
 from nats_sinks.audit.search import Progress
 from nats_sinks.audit.survey import survey
+from nats_sinks.audit.witnessing.alarms import ask_witnesses
+from nats_sinks.audit.witnessing.entries import Attestations
 from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.daemon import ownership
 from nats_sinks.errors import CustodyError
 from nats_sinks.jetstream.consumer import ConsumerInfo
 from nats_sinks.store.continuity import Consent
 from nats_sinks.store.digest_key import digest_key_for_writing, require_digest_key
+from nats_sinks.store.reader import OnDamage, Reader
 from nats_sinks.store.store import Store
 
 logger = logging.getLogger(__name__)
@@ -42,6 +45,8 @@ def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]
     taken_over = _taken_over(store) if consent.accept else []
     if not (taken_over or store.saved_here()):
         store.require_logs()  # Or a mistyped path would become a new store.
+    if consent.accept and store.config.ledger.witnesses and store.storage.exists():
+        _note_what_witnesses_say(store)
     is_promoted = consent.moved and store.storage.exists() and store.storage.is_replica()
     with store.make_replica().promotion() if is_promoted else nullcontext():
         done = store.log.recover(consent)
@@ -63,6 +68,16 @@ def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]
         if not consent.accept:
             raise
         yield f"Erasures and older records were not looked at. {error}"
+
+
+def _note_what_witnesses_say(store: Store) -> None:
+    """After a restore of the state directory too, only they know which logs are to be closed."""
+    reader = Reader(store.storage, store.trusted_keys(), OnDamage.SKIP)
+    answers = ask_witnesses(store, reader, Attestations(reader), store.config.ledger.witnesses)
+    for alarm in answers.alarms:
+        store.state.raise_alarm(alarm)
+    for why in answers.unasked.values():
+        logger.warning("Cannot ask a witness whether the store was rolled back. %s", why)
 
 
 def _taken_over(store: Store) -> list[tuple[str, ConsumerInfo]]:

@@ -47,7 +47,8 @@ def _faults(output: bytes, errors: bytes) -> list[str]:
     except NOT_JSON:
         return [line.removeprefix("Error: ") for line in errors.decode(errors="replace").splitlines()] or ["It failed."]
     # A follower may be out of reach for days, and catches up by itself.
-    return [check["detail"] for check in checks if not check["ok"] and not check["name"].startswith("follower")]
+    essential = (check for check in checks if not check["name"].startswith(("follower", "witness")))
+    return [check["detail"] for check in essential if not check["ok"]]
 
 
 def start_anew() -> NoReturn:

@@ -70,7 +70,10 @@ class Reporter(Observer):
             held = f"the messages of the {what}" if what.startswith("store ") else _HELD.get(what, what)
             if what.startswith("follower "):
                 held = f"the records of the {what}"
-            logger.error("Holding %s and retrying. %s", held, cause)
+            if what.startswith("witness "):
+                logger.error("No signature from the %s; retrying, and storing goes on. %s", what, cause)
+            else:
+                logger.error("Holding %s and retrying. %s", held, cause)
             self._faults[what] = cause, now
 
     def resumed(self, what: str) -> None:

@@ -165,7 +165,7 @@ class Runner:
 
     async def _start_pulling(self) -> None:
         if self._stores:
-            self._followers.start(self._tasks, self._sources[0].connection)
+            self._followers.start(self._tasks, self._sources[0].connection, self._outlets)
             self._tasks.start(self._uploads.keep_up())
         places = [
             outlet.store.describe() if outlet.store else await outlet.thread.until_done(outlet.sink.describe)

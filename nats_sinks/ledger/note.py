@@ -34,33 +34,37 @@ def base64_bytes(text: str) -> bytes:
     return data
 
 
-def _split_key(text: str) -> tuple[str, str, bytes]:
+def _split_key(text: str, algorithm: bytes = _ED25519) -> tuple[str, str, bytes]:
     parts = _KEY.fullmatch(text)
     material = base64_bytes(parts[3]) if parts else b""
-    if not parts or material[:1] != _ED25519 or len(material) != 33:
+    if not parts or len(material) != 33:
         raise ValueError("it is not an Ed25519 key of the form name+id+base64")
+    if material[:1] != algorithm:
+        raise ValueError(f"its type is {material[0]}, where a log's key has 1 and a witness's 4")
     return parts[1], parts[2], material[1:]
 
 
 class Verifier:
     """A public key. `str` gives the form that auditors pass around."""
 
+    algorithm = _ED25519
+
     def __init__(self, name: str, public: bytes) -> None:
         self.name = name
-        self.id = sha256(name.encode() + b"\n" + _ED25519 + public).digest()[:4]
+        self.id = sha256(name.encode() + b"\n" + self.algorithm + public).digest()[:4]
         self.label = f"{name}+{self.id.hex()}"
         self.key = Ed25519PublicKey.from_public_bytes(public)
 
     @classmethod
     def parse(cls, text: str) -> Self:
-        name, key_id, public = _split_key(text.strip())
+        name, key_id, public = _split_key(text.strip(), cls.algorithm)
         verifier = cls(name, public)
         if verifier.id.hex() != key_id:
             raise ValueError("its id does not match its key")
         return verifier
 
     def __str__(self) -> str:
-        return f"{self.label}+{base64_text(_ED25519 + self.key.public_bytes_raw())}"
+        return f"{self.label}+{base64_text(self.algorithm + self.key.public_bytes_raw())}"
 
 
 class Signer:
@@ -90,7 +94,11 @@ class Signer:
 
     def sign(self, text: str) -> str:
         signature = self.verifier.id + self.signature(text.encode())
-        return f"{text}\n\u2014 {self.verifier.name} {base64_text(signature)}\n"
+        return f"{text}\n{signature_line(self.verifier.name, signature)}"
+
+
+def signature_line(name: str, signature: bytes) -> str:
+    return f"\u2014 {name} {base64_text(signature)}\n"
 
 
 @dataclass(frozen=True, slots=True)
@@ -105,13 +113,13 @@ class Checkpoint:
     @classmethod
     def parse(cls, note: str) -> Self:
         """Read a note's checkpoint. This does not check who signed it: `verify_note` does."""
-        lines = _CHECKPOINT.fullmatch(_split_note(note)[0])
+        lines = _CHECKPOINT.fullmatch(split_note(note)[0])
         if not lines or len(root := base64_bytes(lines[3])) != 32:
             raise ValueError("it is not a checkpoint: an origin, a size and a root hash, a line each")
         return cls(lines[1], int(lines[2]), root)
 
 
-def _split_note(note: str) -> tuple[str, list[tuple[str, bytes]]]:
+def split_note(note: str) -> tuple[str, list[tuple[str, bytes]]]:
     text, gap, block = note.rpartition("\n\n")
     lines = block.split("\n", _MAX_SIGNATURES)
     if not gap or lines.pop() or not lines:
@@ -126,7 +134,7 @@ def _split_note(note: str) -> tuple[str, list[tuple[str, bytes]]]:
 
 def verify_note(note: str, trusted: Iterable[Verifier]) -> Verifier:
     """Return a trusted key that signed the note. Signatures of unknown keys are ignored."""
-    text, signatures = _split_note(note)
+    text, signatures = split_note(note)
     signed_by = None
     for verifier in trusted:
         for name, signature in signatures:

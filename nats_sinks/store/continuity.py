@@ -91,6 +91,10 @@ class Continuity:
                 lost_key = f"its signing key, {self.state.key_file}, is missing"
                 if why := self._head_fault(log, head, trusted) if has_key else lost_key:
                     reasons[log] = why
+        # A witness's word alone stops no writer, or any witness could stop the daemon.
+        for alarm in self.state.alarms() if self._consent.accept else ():
+            if alarm.log in heads and alarm.log not in self.closed:
+                reasons.setdefault(alarm.log, alarm.why)
         breaks = []
         for log, why in sorted(reasons.items()):
             if not self._consent.accept:

@@ -37,6 +37,14 @@ class _SavedCheckpointV1(msgspec.Struct, tag_field="schema", tag="nats_sinks.sta
     closed: bool = False
 
 
+class Alarm(msgspec.Struct, tag_field="schema", tag="nats_sinks.alarm.v1", frozen=True):
+    """A witness has contradicted a log."""
+
+    log: str
+    by: str
+    why: str
+
+
 _decode_saved = msgspec.json.Decoder(SavedCheckpoint | _SavedCheckpointV1).decode
 
 
@@ -131,6 +139,23 @@ class State:
     def save_checkpoint(self, saved: SavedCheckpoint) -> None:
         self.save_file(f"logs/{saved.log}.json", encode(saved) + b"\n")
 
+    def alarms(self) -> list[Alarm]:
+        found = []
+        for path in sorted(self.directory.glob("alarms/*.json")):
+            try:
+                found.append(msgspec.json.decode(_start_of(path), type=Alarm))
+            except FileNotFoundError:
+                continue
+            except NOT_JSON:
+                raise IntegrityError(f"{path} is damaged. Delete it, and restart the daemon.") from None
+        return found
+
+    def raise_alarm(self, alarm: Alarm) -> None:
+        self.save_file(_alarm_file(alarm.log, alarm.by), encode(alarm) + b"\n")
+
+    def clear_alarm(self, log: str, by: str) -> None:
+        (self.directory / _alarm_file(log, by)).unlink(missing_ok=True)
+
     def save_file(self, name: str, content: bytes) -> None:
         path = self.directory / name
         with self._locked():
@@ -165,6 +190,10 @@ class State:
         with open(self.directory / "lock", "ab", opener=open_private) as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             yield
+
+
+def _alarm_file(log: str, by: str) -> str:
+    return f"alarms/{log}.{by.rpartition('+')[2]}.json"
 
 
 def _start_of(path: Path) -> bytes:

@@ -44,15 +44,16 @@ def debian_nats_server(suite: str) -> Path:
             raise CustodyError(f"nats-server is not on PATH. {_HOW_TO_INSTALL}")
         try:
             with tempfile.TemporaryDirectory(dir=cache_directory()) as work:
-                _unpack(suite, Path(work)).rename(binary)
+                root = unpack_debian("nats-server", suite, Path(work))
+                next(path for path in root.glob("**/*bin/nats-server") if not path.is_symlink()).rename(binary)
         except (subprocess.CalledProcessError, StopIteration) as error:
             cause = getattr(error, "stderr", "no Debian mirror is configured").strip()
             raise CustodyError(f"Cannot get Debian's nats-server ({cause}). {_HOW_TO_INSTALL}") from None
     return binary
 
 
-def _unpack(suite: str, work: Path) -> Path:
-    """Use a private apt state, so that the system's stays as it is."""
+def unpack_debian(package: str, suite: str, work: Path) -> Path:
+    """Return the root of the package's files. It uses a private apt state, and changes nothing else."""
 
     def run(*command: str) -> str:
         return subprocess.run(command, cwd=work, check=True, capture_output=True, text=True).stdout
@@ -71,6 +72,6 @@ def _unpack(suite: str, work: Path) -> Path:
     }
     apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in settings.items())]
     run(*apt, "update")
-    run(*apt, "download", "nats-server")
-    run("dpkg-deb", "-x", str(next(work.glob("nats-server_*.deb"))), "root")
-    return next(path for path in work.glob("root/**/*bin/nats-server") if not path.is_symlink())
+    run(*apt, "download", package)
+    run("dpkg-deb", "-x", str(next(work.glob(f"{package}_*.deb"))), "root")
+    return work / "root"

@@ -43,9 +43,10 @@ def query(address, tmp_path):
                 process.kill()
 
 
-def test_prometheus_scrapes_all_that_rules_and_dashboard_ask_for_and_alerts_on_a_store_outage(site, query):
+def test_prometheus_scrapes_all_that_rules_and_dashboard_ask_for_and_alerts_on_a_store_outage(site, query, authority):
     standby = {"type": "file", "directory": "standby"}
     site.configure(metrics={"event_freshness_enabled": True}, followers={"standby": standby})
+    site.configure(ledger={"timestamp_url": authority.url})
     site.publish([message(), message(metadata="{")])
     site.start()
     wait_for(lambda: query("nats_sinks_messages_acked_total == 2"), 60)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from nats_sinks.testing.binaries import cache_directory
+from nats_sinks.testing.binaries import cache_directory, unpack_debian
 
 # PostgreSQL refuses to run as root.
 SERVER_USER = "nobody" if os.geteuid() == 0 else None
@@ -87,6 +87,20 @@ def minio():
         ]
 
     return shutil.which("minio") or _installed("minio", commands) / "bin/minio"
+
+
+def torchwood():
+    """The directory of `litewitness` and `witnessctl`, from Debian sid. Trixie's build of them panics."""
+    target = cache_directory() / "torchwood-sid"
+    with target.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not target.exists():
+            try:
+                with tempfile.TemporaryDirectory(dir=cache_directory()) as work:
+                    (unpack_debian("torchwood", "sid", Path(work)) / "usr/bin").rename(target)
+            except (OSError, subprocess.CalledProcessError, StopIteration) as error:
+                unavailable(f"cannot get Debian's torchwood: {getattr(error, 'stderr', error)}")
+    return target
 
 
 def mirror_python():

@@ -13,6 +13,8 @@ from nats_sinks.audit.bundle import MAX_BUNDLE_BYTES, check_note, parse_bundle, 
 from nats_sinks.audit.package import layout
 from nats_sinks.audit.package.layout import Manifest, PlainBody
 from nats_sinks.audit.search import DAMAGED_CONTENT
+from nats_sinks.audit.witnessing.proved import Attested, Outsiders
+from nats_sinks.ledger.attestation import Attester
 from nats_sinks.ledger.note import Verifier, verify_note
 from nats_sinks.records.payload import decode_body
 from nats_sinks.records.record import Record
@@ -79,16 +81,18 @@ class _SignedFiles:
         return bytes(content)
 
 
-def check_package(file: BinaryIO, trusted: Sequence[Verifier], packagers: Sequence[Verifier]) -> dict[str, Any]:
+def check_package(
+    file: BinaryIO, trusted: Sequence[Verifier], packagers: Sequence[Verifier], required: Sequence[Attester] = ()
+) -> dict[str, Any]:
     """Say what it holds, without content. The `trusted` keys sign the logs, and one of the `packagers` the package."""
     try:
         with ZipFile(file) as archive:
-            return _check(_SignedFiles(archive, packagers), trusted)
+            return _check(_SignedFiles(archive, packagers), trusted, Outsiders(required))
     except _UNREADABLE as error:
         raise ValueError(f"it is not a sound zip file: {error}") from None
 
 
-def _check(files: _SignedFiles, trusted: Sequence[Verifier]) -> dict[str, Any]:
+def _check(files: _SignedFiles, trusted: Sequence[Verifier], outsiders: Outsiders) -> dict[str, Any]:
     if layout.MANIFEST not in files.digests:
         raise ValueError(f"its signature does not cover {layout.MANIFEST}")
     manifest = msgspec.json.decode(files.read(layout.MANIFEST), type=Manifest)
@@ -98,12 +102,12 @@ def _check(files: _SignedFiles, trusted: Sequence[Verifier]) -> dict[str, Any]:
     for name in files.digests:
         if name.startswith(layout.PROOFS):
             try:
-                found.add_bundle(name)
+                outsiders.require_of(found.add_bundle(name))
             except ValueError as error:
                 raise ValueError(f"in {name}, {error}") from None
     found.require_as_in(manifest)
     about = {"ok": True, "package": files.digest, "signed_by": files.signed_by.label, "growth": found.growth}
-    return about | {name: getattr(manifest, name) for name in manifest.__struct_fields__}
+    return about | outsiders.summary() | {name: getattr(manifest, name) for name in manifest.__struct_fields__}
 
 
 class _Found:
@@ -117,11 +121,12 @@ class _Found:
         self._encrypted = self._decrypted = 0
         self.growth: list[dict[str, Any]] = []
 
-    def add_bundle(self, name: str) -> None:
+    def add_bundle(self, name: str) -> Attested:
         proved = proved_by(parse_bundle(self._files.read(name).decode()), self._trusted)
         if not proved.notes <= self._notes:
             raise ValueError("a proof leads to a checkpoint that the manifest does not have")
-        self.growth += proved.growth
+        if not proved.entries:  # In the others it only leads from attested checkpoints.
+            self.growth += proved.growth
         encrypted = {}
         for ref, record in proved.entries.items():
             if not isinstance(record, Record):
@@ -136,6 +141,7 @@ class _Found:
         self._encrypted += len(encrypted)
         if (bodies := layout.decrypted_name(name)) in self._files.digests:
             self._add_bodies(bodies, encrypted)
+        return proved.attested
 
     def _add_bodies(self, name: str, sizes: dict[str, int]) -> None:
         """Without the key, only a body's size can be compared with its record."""

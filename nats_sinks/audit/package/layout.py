@@ -23,7 +23,7 @@ class Manifest(Struct, tag_field="schema", tag=SCHEMA):
     selection: Selection
     stores: list[str]
     checkpoints: list[str]
-    """How far each log was searched. The proofs lead to these."""
+    """How far each log was searched, and then its last cosigned checkpoint. The proofs lead to these."""
     erased_in_window: bool
     records: int = 0
     statuses: dict[str, int] = {}

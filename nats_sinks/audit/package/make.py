@@ -67,7 +67,7 @@ class Packager:
     def __init__(
         self, store: Store, search: Search, selection: Selection, *, authority: str | None, reason: str | None
     ) -> None:
-        self._search, self._selection, self._prover = search, selection, Prover(search.reader)
+        self._search, self._selection, self.prover = search, selection, Prover(search.reader)
         self._artifact_files = {log: member.artifacts for member in store.members for log in member.storage.logs()}
         self._artifacts: set[str] = set()
         self._listed: list[tuple[Ref, int, Record]] = []
@@ -81,7 +81,7 @@ class Packager:
             question=selection.describe(),
             selection=selection,
             stores=[member.config.store_name for member in store.members],
-            checkpoints=list(self._prover.notes.values()),
+            checkpoints=[*self.prover.notes.values(), *self.prover.cosigned.values()],
             erased_in_window=any_erased_within(search.reader, selection),
         )
 
@@ -90,7 +90,7 @@ class Packager:
         with ZipFile(output, "w", ZIP_DEFLATED, compresslevel=_LEVEL) as zipped:
             archive, sheet = _Archive(zipped), Spreadsheet(spool)
             if earlier_notes:
-                archive.add(f"{layout.PROOFS}growth.json", _text_of(self._prover.bundle({}, earlier_notes)))
+                archive.add(f"{layout.PROOFS}growth.json", _text_of(self.prover.bundle({}, earlier_notes)))
             rows = (row for row in self._search.select(self._selection) if type(row[2]) is Record)
             for number, group in enumerate(in_groups(rows, _BUNDLE_RECORDS), 1):
                 self._add(archive, sheet, f"{layout.PROOFS}{number:06d}.json", group)
@@ -114,7 +114,7 @@ class Packager:
 
     def _add(self, archive: _Archive, sheet: Spreadsheet, name: str, rows: list[Row]) -> None:
         lines = {Ref(log, entry.log_index): line for log, line, entry in rows}
-        archive.add(name, _text_of(self._prover.bundle(lines)))
+        archive.add(name, _text_of(self.prover.bundle(lines)))
         shown = list(decrypted(rows, self._search.keys))
         sheet.write(shown)
         bodies = []

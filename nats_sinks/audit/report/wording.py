@@ -22,3 +22,9 @@ def length(seconds: float) -> str:
             number = f"{seconds / size:,.{1 if seconds < 10 * size else 0}f}".removesuffix(".0")
             return f"{number} {unit}{'s' * (number != '1')}"
     return f"{seconds * 1000:.0f} ms"
+
+
+def describe_standing(waiting_entries: int, waiting_seconds: float) -> str:
+    if not waiting_entries:
+        return "up to date"
+    return f"{counted(waiting_entries, 'entry', 'entries')} not yet witnessed, the oldest for {length(waiting_seconds)}"
