@@ -55,6 +55,7 @@ class LogSummary(Struct):
 class Witnessed(Struct):
     """How much of a store one witness or timestamp authority has yet to sign."""
 
+    store: str
     by: str
     entries: int
     waiting_entries: int

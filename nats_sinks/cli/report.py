@@ -9,14 +9,17 @@ from nats_sinks.audit.report.page import render
 from nats_sinks.audit.report.verdicts import verdicts
 from nats_sinks.audit.selection import Selection
 from nats_sinks.audit.verify import verify
+from nats_sinks.audit.witnessing.check import WitnessCheck
 from nats_sinks.cli.options import (
     require_some_key,
+    with_attesters,
     with_checkpoints,
     with_decrypt,
     with_store_to_read,
 )
 from nats_sinks.cli.output import progress_bar, say, write_new_file
 from nats_sinks.cli.selecting import with_selection
+from nats_sinks.ledger.attestation import Attester
 from nats_sinks.store.store import Store
 
 _COLORS = {"good": "green", "unsure": "yellow", "bad": "red"}
@@ -27,6 +30,7 @@ _COLORS = {"good": "green", "unsure": "yellow", "bad": "red"}
 @click.option("--output", "-o", type=click.Path(path_type=Path), help="A new file.  [default: report-TIME.html]")
 @with_selection
 @with_checkpoints
+@with_attesters
 @click.option("--offline", is_flag=True, help="Do not ask the server. What is missing is then a lower bound.")
 @click.option("--show-values", is_flag=True, help="Name producers, held values, message ids and --value.")
 @with_decrypt
@@ -36,13 +40,14 @@ def command(
     output: Path | None,
     selection: Selection,
     checkpoints: list[str],
+    required: list[Attester],
     offline: bool,
     show_values: bool,
     keys: ReaderKeys,
 ) -> None:
     """Write an audit report: one HTML file that anyone can read.
 
-    A selection adds a timeline of its records.
+    A selection adds a timeline of its records, and a graph of their causes and effects.
     The report is written also when the store is damaged or messages are missing. The exit code is then 1.
 
     \b
@@ -55,10 +60,14 @@ def command(
         raise click.UsageError(f"Give --output a new file in a directory that exists. {output} is not one.")
     require_some_key(store)
     with progress_bar("Auditing", store, passes=2) as progress:
+        witness_checks = [WitnessCheck(member, required) for member in store.members]
+        verification = verify(store, progress=progress, checkpoints=checkpoints)
+        for check in witness_checks:
+            check.add_to(verification)
         facts = gather(
             store.config,
             store,
-            verify(store, progress=progress, checkpoints=checkpoints),
+            verification,
             keys=keys,
             selection=None if selection.takes_all else selection,
             offline=offline,

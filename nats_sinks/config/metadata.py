@@ -19,6 +19,15 @@ Marking = Annotated[str, AfterValidator(str.strip)]
 Labels = Annotated[list[str], BeforeValidator(lambda value: value.split(";") if isinstance(value, str) else value)]
 
 
+_USUAL_ORDER = ("UNCLASSIFIED", "RESTRICTED", "CONFIDENTIAL", "SECRET", "TOP SECRET")
+
+
+def _each_once(markings: list[str]) -> list[str]:
+    if len({marking.casefold() for marking in markings if marking}) < len(markings):
+        raise ValueError("has a marking twice, or an empty one. Give each once, the lowest first")
+    return markings
+
+
 class PriorityConfig(Section):
     header: HeaderName = "Nats-Sinks-Priority"
     default: Marking | None = None
@@ -27,6 +36,8 @@ class PriorityConfig(Section):
 class ClassificationConfig(Section):
     header: HeaderName = "Nats-Sinks-Classification"
     default: Marking | None = None
+    order: Annotated[list[Marking], AfterValidator(_each_once)] = Field(default_factory=lambda: list(_USUAL_ORDER))
+    """From the lowest to the highest, in any letter case. Reports name the highest that they cover."""
 
 
 class LabelsConfig(Section):

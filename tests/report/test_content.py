@@ -1,5 +1,6 @@
 """What the page holds, and what it must not."""
 
+import re
 import tracemalloc
 
 import pytest
@@ -7,8 +8,11 @@ from msgspec.structs import replace
 
 from nats_sinks.audit.report import charts
 from nats_sinks.audit.report.history import MAX_PERIODS, History
-from tests.coverage.events import reading, segment
-from tests.report.pages import report
+from nats_sinks.audit.report.markings import Markings
+from tests.coverage.events import caused, computed, reading, segment
+from tests.evidence.helpers import run
+from tests.handover.helpers import members
+from tests.report.pages import Page, report
 from tests.support.site import message
 
 HOSTILE = '</td><script>alert(1)</script><img src=x onerror="alert(1)">{{7*7}}\u202e'
@@ -47,6 +51,50 @@ def test_the_timeline_is_in_the_order_of_making(offline):
     offline.write([message(b"{}", made[name], f"events.{name}", metadata={"track_id": "T-1"}) for name in made])
     timeline = report(offline, "--offline", "--field", "track_id", "--value", "T-1")["timeline"]
     assert timeline.index("10:00:00 events.first") < timeline.index("11:00:00 events.second")
+
+
+def test_the_highest_classification_heads_the_report_and_the_package_and_no_rank_is_guessed(offline):
+    def banners():
+        (package := offline.directory / "case.zip").unlink(missing_ok=True)
+        run(offline, "package", "--subject", ">", "-o", package)
+        (packaged := offline.directory / "packaged.html").write_bytes(members(package)["report.html"])
+        page = report(offline, "--offline", "--subject", ">")
+        assert page["classification"] == Page(packaged)["classification"]
+        return page
+
+    others = {"Nats-Sinks-Labels": "red;eyes only", "Nats-Sinks-Priority": "flash"}
+    markings = ["Restricted", "secret", "CONFIDENTIAL", "COSMIC", HOSTILE[:30]]
+    offline.write([*(message(headers={"Nats-Sinks-Classification": each, **others}) for each in markings), message()])
+    page = banners()
+    assert page["classification"] == (
+        f"Highest classification: SECRET . Also marked {HOSTILE[:30]} , COSMIC , of unknown rank. No marking on 1 record."
+    )
+    assert "events.test secret priority flash red eyes only" in page["timeline"] and "script" not in page.tags
+    offline.configure(message_metadata={"classification": {"order": ["secret", "Cosmic"]}})
+    assert "classification: Cosmic . Also marked" in banners()["classification"]
+
+    flooded = Markings(offline.config)
+    for marking in [*map(str, range(100)), "COSMIC", "0"]:
+        flooded.add(marking)
+    assert (flooded.highest, len(flooded.unranked), flooded.not_listed) == ("Cosmic", 20, 80)
+
+
+def test_the_graph_has_each_link_once_and_hides_ids(offline):
+    linked = [caused("hush-a", "hush-c", track_id="T"), caused("hush-b", "hush-a", track_id="T")]
+    offline.write(
+        [*linked, caused("hush-c", "hush-b"), computed("hush-d", "hush-b", "hush-gone"), caused("hush-alone")]
+    )
+    page = report(offline, "--offline", "--subject", ">")
+    assert "hush" not in page.html and page.html.count("<path d=") == 5
+    assert re.findall(r"(?:Cause|Input): \d", page["graph"]) == [
+        "Cause: 4",
+        "Cause: 2",
+        "Cause: 3",
+        "Input: 3",
+        "Input: 1",
+    ]
+    shown = report(offline, "--offline", "--where", "track_id=T", "--show-values")["graph"]
+    assert "hush-d" in shown and "hush-alone" not in shown
 
 
 def test_long_lists_are_cut_and_say_so(offline):

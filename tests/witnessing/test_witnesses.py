@@ -22,6 +22,7 @@ from tests.evidence.helpers import WITHOUT_ORACLE, as_outsider, ask, backed_up, 
 from tests.followers.helpers import drain
 from tests.handover.helpers import check, members
 from tests.operations.helpers import reserved_port, scrape
+from tests.report.pages import Page
 from tests.routing.test_daemon import add_secret_store, marked
 from tests.support.attesters import Authority, LiteWitness
 from tests.support.site import message, numbered, wait_for
@@ -45,6 +46,9 @@ def test_logs_proofs_checkpoints_packages_and_replicas_carry_what_was_signed(any
     assert "This is a copy" in run(site, "verify", "--store", "standby", *both).stdout
     with as_outsider(site):
         run(site, "verify", "--key", site.state / "signing.pub", *both)
+
+    run(site, "report", *both, "-o", tmp_path / "report.html")
+    assert Page(tmp_path / "report.html")["witnesses"].count(" 0 Checked; the last") == 2
 
     # OpenSSL accepts the token in a checkpoint file, which still serves as one.
     kept = save(site, "kept", "checkpoint")

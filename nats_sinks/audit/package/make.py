@@ -18,6 +18,7 @@ from nats_sinks.audit.erased import any_erased_within
 from nats_sinks.audit.export import decrypted, in_groups
 from nats_sinks.audit.package import layout
 from nats_sinks.audit.package.layout import Manifest, PlainBody
+from nats_sinks.audit.report.markings import Markings
 from nats_sinks.audit.report.page import page
 from nats_sinks.audit.search import Row, Search, records_of
 from nats_sinks.audit.selection import Selection, created_at_ns
@@ -30,7 +31,6 @@ from nats_sinks.store.store import Store
 
 _BUNDLE_RECORDS = 1000
 _LISTED = 200
-_MAX_MARKINGS = 50
 _CHUNK_BYTES = 2**20
 _LEVEL = 1  # Deflate's fastest.
 
@@ -71,7 +71,7 @@ class Packager:
         self._artifact_files = {log: member.artifacts for member in store.members for log in member.storage.logs()}
         self._artifacts: set[str] = set()
         self._listed: list[tuple[Ref, int, Record]] = []
-        self._markings: Counter[str | None] = Counter()
+        self._markings = Markings(store.config)
         self.counts_by_log: Counter[str] = Counter()
         self.manifest = Manifest(
             made_at_ns=time.time_ns(),
@@ -135,8 +135,7 @@ class Packager:
         manifest.statuses[record.status] = manifest.statuses.get(record.status, 0) + 1
         manifest.encrypted += record.payload_format == "encrypted"
         self.counts_by_log[ref.log] += 1
-        is_listed = record.classification in self._markings or len(self._markings) < _MAX_MARKINGS
-        self._markings[record.classification if is_listed else "(others)"] += 1
+        self._markings.add(record.classification)
         if len(self._listed) < _LISTED:
             bare = replace(record, payload=NULL, mission_metadata=NULL, security_labels=NULL, headers=None)
             self._listed.append((ref, created_at_ns(record), bare))
@@ -161,7 +160,8 @@ class Packager:
             "package.html",
             manifest=self.manifest,
             listed=self._listed,
-            markings=self._markings.most_common(),
+            markings=self._markings,
+            attested=self.prover.attested,
             signed_by=signer.verifier.label,
         )
 

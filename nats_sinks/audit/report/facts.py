@@ -5,29 +5,35 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from nats_sinks.audit.coverage import coverage
 from nats_sinks.audit.keys import ReaderKeys
-from nats_sinks.audit.lineage import page_of
+from nats_sinks.audit.lineage import redacted
+from nats_sinks.audit.report.graph import lay_out
 from nats_sinks.audit.report.history import History
+from nats_sinks.audit.report.markings import Markings
 from nats_sinks.audit.report.wording import moment
 from nats_sinks.audit.retention.book import Book, by_id
 from nats_sinks.audit.retention.holds import Hold
 from nats_sinks.audit.retention.plan import Fate, Judge
-from nats_sinks.audit.search import DAMAGED_CONTENT, Search
+from nats_sinks.audit.search import DAMAGED_CONTENT, Search, records_of
 from nats_sinks.audit.selection import Selection, without_values
 from nats_sinks.audit.series import has_findings
+from nats_sinks.audit.trace import Tracer
 from nats_sinks.audit.verify import Verification
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks.records.record import Record, Tombstone
 from nats_sinks.store import receipts
+from nats_sinks.store.digest_key import is_stores_key
 from nats_sinks.store.reader import Reader
 from nats_sinks.store.store import Store
 
 MAX_EVENTS = 200
+_DEPTH = 20
 
 
 @dataclass
@@ -36,6 +42,7 @@ class Facts:
     made_at_ns: int
     show_values: bool
     verification: Verification
+    markings: Markings
     history: History = field(default_factory=History)
     coverage: dict[str, Any] | None = None
     holds: list[dict[str, Any]] = field(default_factory=list)
@@ -89,7 +96,7 @@ def gather(
     about = f"{streams}, store {config.store_name}" if config.whole is not config else streams
     if config.is_made_up:
         about = Path(store.describe()).name
-    facts = Facts(about, time.time_ns(), show_values, verification, out_of_reach=store.out_of_reach)
+    facts = Facts(about, time.time_ns(), show_values, verification, Markings(config), out_of_reach=store.out_of_reach)
     books: dict[str, Book] = {}
     judges: dict[str, Judge] = {}
     erasures = Counter[tuple[str, str]]()
@@ -114,6 +121,8 @@ def gather(
 
     def count(log: str, entry: Record | Tombstone) -> None:
         facts.history.add(entry)
+        if type(entry) is Record:
+            facts.markings.add(entry.classification)
         if log in judges and type(entry) is Record and judges[log].by_rules(log, entry).fate is Fate.ERASE:
             facts.overdue += 1
 
@@ -127,7 +136,7 @@ def gather(
         facts.coverage["producers"].sort(key=lambda each: not has_findings(each))
     if selection:
         with _despite_damage(facts, "The timeline"), store.reader() as reader:
-            facts.lineage = _lineage(Search(reader, keys), selection, show_values)
+            facts.lineage = _lineage(config, Search(reader, keys), selection, show_values)
     return facts
 
 
@@ -155,18 +164,30 @@ def _erasures(reader: Reader) -> Counter[tuple[str, str]]:
     return counts
 
 
-def _lineage(search: Search, selection: Selection, show_values: bool) -> dict[str, Any]:
-    page, hidden = page_of(search, selection, limit=MAX_EVENTS), [] if show_values else selection.values()
+def _lineage(config: Config, search: Search, selection: Selection, show_values: bool) -> dict[str, Any]:
+    found = list(islice(records_of(search.select(selection)), MAX_EVENTS + 1))
     search.require_complete()
-    events: list[dict[str, Any]] = [
-        {key: record[key] for key in ("record", "status", "reason", "flags")}
-        | {
+    hidden = [] if show_values else selection.values()
+
+    def shown(record: dict[str, Any]) -> dict[str, Any]:
+        if record.get("dangling"):
+            return {"status": "absent", "message_id": record["value"] if show_values else None}
+        markings = [record["priority"] and f"priority {record['priority']}", *record["labels"]]
+        return {key: record[key] for key in ("record", "status", "reason", "flags")} | {
             "at_ns": record["message_created_at_epoch_ns"],
             "subject": without_values(record["subject"], hidden),
             "message_id": record["message_id"] if show_values else None,
+            "classification": record["classification"],
+            "markings": [without_values(marking, hidden) for marking in markings if marking],
         }
-        for record in page["records"]
-    ]
-    events.sort(key=lambda event: event["at_ns"])
-    about = without_values(selection.describe(with_values=show_values), hidden)
-    return {"selection": about, "events": events, "has_more": page["has_more"]}
+
+    events = [shown(redacted(search.reader, *each)) for each in found[:MAX_EVENTS]]
+    starts = (each for each in found[:MAX_EVENTS] if each[1].status != "duplicate")
+    graph = lay_out(Tracer(config, search).trace(starts, depth=_DEPTH, limit=2 * MAX_EVENTS))
+    return {
+        "selection": without_values(selection.describe(with_values=show_values), hidden),
+        "events": sorted(events, key=lambda event: event["at_ns"]),
+        "has_more": len(found) > MAX_EVENTS,
+        "graph": graph._replace(rows=[row._replace(node=shown(row.node)) for row in graph.rows]),
+        "lacks_digest_key": is_stores_key(search.reader, search.keys.digest_key) is False,
+    }

@@ -40,7 +40,7 @@ class WitnessCheck:
             with suppress(CustodyError):  # Nothing rests on it, and damage is reported already.
                 known = Attestations(self._reader())
                 for by in dict.fromkeys([*self._store.config.ledger.attesters, *known.attesters]):
-                    result.witnessed.append(Witnessed(*known.standing(by)))
+                    result.witnessed.append(Witnessed(self._store.config.store_name, *known.standing(by)))
         for alarm in each_once(*alarms):
             result.add(Fault(alarm.log, f"log {alarm.log}", f"{alarm.why}. {ROLLBACK_ADVICE}"))
 
@@ -66,7 +66,8 @@ class WitnessCheck:
 
     def _require(self, attester: Attester, known: Attestations, result: Verification) -> None:
         sizes, at_ns = _signed_by(attester, known)
-        result.witnessed.append(Witnessed(*known.standing(attester.label, sizes), checked=True, last_at_ns=at_ns))
+        standing = known.standing(attester.label, sizes)
+        result.witnessed.append(Witnessed(self._store.config.store_name, *standing, checked=True, last_at_ns=at_ns))
         for each, why in known.contradicted:
             is_behind = self._store.is_copy and each.size > known.sizes.get(each.log, 0)
             if not is_behind and attester.attested_at_ns(each.note) is not None:
