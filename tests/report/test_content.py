@@ -67,7 +67,8 @@ def test_the_highest_classification_heads_the_report_and_the_package_and_no_rank
     offline.write([*(message(headers={"Nats-Sinks-Classification": each, **others}) for each in markings), message()])
     page = banners()
     assert page["classification"] == (
-        f"Highest classification: SECRET . Also marked {HOSTILE[:30]} , COSMIC , of unknown rank. No marking on 1 record."
+        f"Highest classification: SECRET . Also marked {HOSTILE[:30]} , COSMIC , of unknown rank. "
+        "No marking on 1 record."
     )
     assert "events.test secret priority flash red eyes only" in page["timeline"] and "script" not in page.tags
     offline.configure(message_metadata={"classification": {"order": ["secret", "Cosmic"]}})
