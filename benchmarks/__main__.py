@@ -9,7 +9,19 @@ from typing import Any
 import click
 import orjson
 
-from benchmarks import BenchmarkError, compression, drain, followers, latency, report, scale, sources, store, survey
+from benchmarks import (
+    BenchmarkError,
+    cliffs,
+    compression,
+    drain,
+    followers,
+    latency,
+    report,
+    scale,
+    sources,
+    store,
+    survey,
+)
 from benchmarks.contenders import CONTENDERS, US
 from benchmarks.features import ALL_SHAPES
 from benchmarks.shapes import SHAPES, Shape
@@ -143,6 +155,16 @@ def scale_command(records: int, segments: int, rounds: int, keep: Path | None, s
     with _workspace(scratch) as directory:
         for title, medians in scale.run(records, segments, rounds, keep or directory):
             _print(f"{title}, medians of {rounds} round(s)", report.table(medians, "Work"))
+
+
+@main.command("cliffs", params=[_scratch_option()])
+@click.option("--scale", "times", type=click.FloatRange(0, min_open=True), default=1.0, help="Multiplies each size.")
+@click.option("--only", multiple=True, type=click.Choice(list(cliffs.AXES)), help="Let only this grow.")
+def cliffs_command(times: float, only: Sequence[str], scratch: str) -> None:
+    """Time commands at ten times the records, segments, replays, holds, receipts, logs and producers."""
+    with _workspace(scratch) as directory:
+        for title, figures in cliffs.run(list(dict.fromkeys(only or cliffs.AXES)), times, directory):
+            _print(title, report.table(figures, "Work"))
 
 
 @main.command("postgres", params=[_scratch_option()])

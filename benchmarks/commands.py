@@ -12,7 +12,7 @@ from benchmarks.report import Figures
 from benchmarks.shapes import mission_metadata
 
 _PATIENCE_SECONDS = 1_800
-_NEW_FILE = "<new file>"
+NEW_FILE = "<new file>"
 _READ_RECORDS = "import sys, nats_sinks as api; print(sum(1 for _ in api.read_records(api.load_config(sys.argv[1]))))"
 _RARE_TIME = mission_metadata(50)["event_time"]
 
@@ -21,14 +21,14 @@ SCANS = {
     "export-jsonl": ["export"],
     "export-wire": ["export", "--format", "wire"],
     "export-csv": ["export", "--format", "csv"],
-    "export-parquet": ["export", "--format", "parquet", "--output", _NEW_FILE],
+    "export-parquet": ["export", "--format", "parquet", "--output", NEW_FILE],
     "export-rare-value": ["export", "--where", f"metadata.event_time={_RARE_TIME}"],
     # Every record has this word, and none has it at this path, so all are parsed and judged.
     "export-common-value": ["export", "--where", "body.note=observation"],
     "coverage": ["coverage", "--offline"],
     "recover": ["recover"],
     "retention-plan": ["retention", "plan"],
-    "report": ["report", "--offline", "--output", _NEW_FILE],
+    "report": ["report", "--offline", "--output", NEW_FILE],
 }
 
 
@@ -65,7 +65,7 @@ def grep(job: Job, value: str) -> Command:
 
 def run(name: str, command: Command, scratch: Path) -> Figures:
     with TemporaryDirectory(dir=scratch) as directory:
-        words = [f"{directory}/output" if word == _NEW_FILE else word for word in command.words]
+        words = [f"{directory}/output" if word == NEW_FILE else word for word in command.words]
         started = time.perf_counter()
         with Process(name, words, Path(directory), discard_output=command.prints is None) as process:
             process.wait_for_success(_PATIENCE_SECONDS)

@@ -39,7 +39,8 @@ def fill(job: Job, total: int, bodies: int = 1_000, published_ns: Callable[[int]
                 writing.result()
         finally:
             thread.submit(log.stop).result()
-    require_statuses(job, stored=total)
+    rejected = int(total * job.shape.rejected_share)
+    require_statuses(job, stored=total - rejected, quarantined=rejected)
 
 
 def _write(log: Log, batch: Batch) -> None:

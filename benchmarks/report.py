@@ -47,6 +47,8 @@ _COLUMNS = {
     "larger_ms": ("Larger store, ms", ",.0f"),
     "to_smaller": ("Time / smaller store", ",.2f"),
     "cpu_to_smaller": ("CPU / smaller store", ",.2f"),
+    "larger_cpu_seconds": ("Larger store, CPU s", ",.2f"),
+    "rss_to_smaller": ("RSS / smaller store", ",.2f"),
     "to_empty": ("Time / empty store", ",.2f"),
 }
 

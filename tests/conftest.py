@@ -14,7 +14,7 @@ settings.load_profile("quick")
 
 # The Oracle rig is slow, and these test logic that it shares with PostgreSQL.
 _LONG_ON_ORACLE = {
-    *("accounting", "admission", "coverage", "evidence", "handover", "report"),  # Directories.
+    *("accounting", "admission", "cliffs", "coverage", "evidence", "handover", "report"),  # Directories.
     "test_a_restored_store_stops_the_daemon_until_that_is_accepted",
     "test_three_workers_killed_at_random_store_each_message_once",
     "test_a_store_grows_in_a_database_and_its_old_place_follows",

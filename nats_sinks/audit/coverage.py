@@ -1,23 +1,25 @@
 """Accounts for every sequence of the stream, and for what each producer says it sent."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
 from nats_sinks.accounting.generations import Generation, line_of
 from nats_sinks.accounting.losses import Loss, count_once, count_possible
 from nats_sinks.accounting.period import spans_of
-from nats_sinks.audit.account import Account, SourceAccount, take_account
+from nats_sinks.audit.account import Account, take_account
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.reread import Rereader
-from nats_sinks.audit.search import DAMAGED_CONTENT, Search, damaged_record
+from nats_sinks.audit.search import DAMAGED_CONTENT, Progress, Search, damaged_record, no_progress
 from nats_sinks.audit.series import Producers
 from nats_sinks.common import ranges
 from nats_sinks.common.strictjson import decode
 from nats_sinks.common.text import printable
 from nats_sinks.config.model import Config
-from nats_sinks.records.record import Record, Tombstone
+from nats_sinks.records.record import Entry, Record, Series, Tombstone
 from nats_sinks.store.several import with_the_others
 from nats_sinks.store.storage import END, Arrival, Span
 from nats_sinks.store.store import Store
@@ -28,52 +30,180 @@ _MAX_RANGES_SHOWN = 100
 _MAX_LOSSES_SHOWN = 1000
 _MAX_UNKNOWN_PROFILES = 1000
 
+Messages = list[Record | Tombstone]
+Period = tuple[int | None, int | None]
+"""From when, and before when, by JetStream's time."""
 
-class _Tally:
-    def __init__(self, rereader: Rereader | None, sources: list[SourceAccount]) -> None:
-        self._rereader = rereader
+
+@dataclass
+class Tally:
+    """What some messages add up to."""
+
+    statuses: Counter[tuple[str, str]] = field(default_factory=Counter)
+    of_earlier_generations: Counter[str] = field(default_factory=Counter)
+    flags: Counter[str] = field(default_factory=Counter)
+    reasons: Counter[str] = field(default_factory=Counter)
+    unknown_profiles: Counter[tuple[str, str | None]] = field(default_factory=Counter)
+    unread_series: int = 0
+    series: list[tuple[Series, int]] = field(default_factory=list)
+    """With their JetStream times. These cannot be added up, as their order matters."""
+
+    def add_unknown_profile(self, key: tuple[str, str | None], count: int) -> None:
+        has_room = key in self.unknown_profiles or len(self.unknown_profiles) < _MAX_UNKNOWN_PROFILES
+        self.unknown_profiles[key if has_room else ("(others)", None)] += count
+
+    def take(self, other: "Tally") -> None:
+        """Add all but the series."""
+        self.statuses.update(other.statuses)
+        self.of_earlier_generations.update(other.of_earlier_generations)
+        self.flags.update(other.flags)
+        self.reasons.update(other.reasons)
+        self.unread_series += other.unread_series
+        for key, count in other.unknown_profiles.items():
+            self.add_unknown_profile(key, count)
+
+
+class Census:
+    """Counts a store's messages, whoever reads them, and sets them against the account of the streams."""
+
+    def __init__(
+        self, config: Config, store: Store, whole: Store, keys: ReaderKeys, offline: bool, period: Period
+    ) -> None:
+        self._config, self._keys, self._offline, self._period = config, keys, offline, period
+        since_ns, until_ns = period
+        self._is_period, self._is_all = period != (None, None), whole is store
+        self._since, self._until = -END if since_ns is None else since_ns, END if until_ns is None else until_ns
+        self._account = account = take_account(whole, offline=offline, until_ns=self._until)
+        own = set(account.reader.sizes if self._is_all else store.storage.logs())
+        self.sizes = {log: size for log, size in account.reader.sizes.items() if log in own}
+        self._lines = [each for each in account.history.generations if not each.successor]
+        self._rereader = Rereader(config, keys) if keys.decrypt else None
         present: dict[str, list[Generation]] = {}
-        for generation in filter(None, (source.generation for source in sources)):
+        for generation in filter(None, (source.generation for source in account.sources)):
             present.setdefault(generation.stream, []).append(generation)
         self._present = {stream: lives for stream, lives in present.items() if not any(each.has_all for each in lives)}
-        self.of_earlier_generations: Counter[str] = Counter()
-        self.statuses: Counter[tuple[str, str]] = Counter()
-        self.flags: Counter[str] = Counter()
-        self.reasons: Counter[str] = Counter()
-        self.unknown_profiles: Counter[tuple[str, str | None]] = Counter()
-        self.producers = Producers()
-        self.unread_series = 0
+        self._search = Search(account.reader, keys)
+        self._tally, self.producers = Tally(), Producers()
 
-    def add(self, log: str, entry: Record | Tombstone) -> None:
-        self.statuses[entry.stream, entry.status] += 1
-        if type(entry) is Record and (entry.flags or entry.reason or entry.series):
+    def messages_among(self, log: str, entries: list[Entry]) -> Messages:
+        """Return those that count, of consecutive entries that the caller has read and checked."""
+        if entries and entries[-1].log_index >= (size := self.sizes.get(log, 0)):
+            entries = [each for each in entries if each.log_index < size]
+        return self._search.messages_among(log, entries)
+
+    def read(self, progress: Progress) -> Iterator[tuple[str, Messages]]:
+        """Forget what was counted, and yield all that is to be, in the order of storing."""
+        self.producers.close()
+        self._tally, self.producers = Tally(), Producers()
+        since, until, reader = self._since, self._until, self._account.reader
+        with reader:
+            # A watermark speaks for one consumer only.
+            spans = spans_of(reader, since, until) if self._is_period and len(self._lines) == 1 else None
+            search = Search(reader, self._keys, progress)
+            replays = () if spans is None else ([row] for row in search.replays_outside(spans) if row[0] in self.sizes)
+            spans = [Span(log, 0, size) for log, size in self.sizes.items()] if spans is None else spans
+            for rows in chain(search.interleaved([span for span in spans if span.log in self.sizes]), replays):
+                messages = [entry for _, _, entry in rows]
+                if self._is_period:
+                    messages = [each for each in messages if since <= each.jetstream_at_ns < until]
+                yield rows[0][0], messages
+
+    def count(self, tally: Tally, log: str, messages: Messages) -> None:
+        tally.statuses.update([(each.stream, each.status) for each in messages])
+        for record in [
+            each for each in messages if type(each) is Record and (each.flags or each.reason or each.series)
+        ]:
             try:
-                self._add_findings(entry)
+                self._count_findings(tally, record)
             except DAMAGED_CONTENT:
-                raise damaged_record(entry) from None
-        if entry.stream in self._present:
-            arrival = Arrival(log, entry.log_index, entry.stream_sequence, entry.jetstream_at_ns)
-            is_present = any(each.has(arrival) for each in self._present[entry.stream])
-            self.of_earlier_generations[entry.stream] += not is_present
+                raise damaged_record(record) from None
+        for entry in messages if self._present else ():
+            if entry.stream in self._present:
+                arrival = Arrival(log, entry.log_index, entry.stream_sequence, entry.jetstream_at_ns)
+                if not any(each.has(arrival) for each in self._present[entry.stream]):
+                    tally.of_earlier_generations[entry.stream] += 1
 
-    def _add_findings(self, record: Record) -> None:
-        self.flags.update(record.flags)
+    def _count_findings(self, tally: Tally, record: Record) -> None:
+        for flag in record.flags:
+            tally.flags[flag] += 1
         if record.reason:
-            self.reasons[record.reason] += 1
+            tally.reasons[record.reason] += 1
         if "profile_unknown" in record.flags:
             metadata = decode(record.mission_metadata)
             version = metadata.get("profile_version")
             key = printable(str(metadata["profile"]), 128), None if version is None else printable(str(version), 32)
-            has_room = key in self.unknown_profiles or len(self.unknown_profiles) < _MAX_UNKNOWN_PROFILES
-            self.unknown_profiles[key if has_room else ("(others)", None)] += 1
+            tally.add_unknown_profile(key, 1)
         if record.status != "stored":
             return
         series = record.series
         if "series_encrypted" in record.flags:
             series = findings.series if (findings := self._rereader and self._rereader.findings(record)) else None
-            self.unread_series += series is None
+            tally.unread_series += series is None
         if series:
-            self.producers.add(series, record.jetstream_at_ns)
+            tally.series.append((series, record.jetstream_at_ns))
+
+    def take(self, tally: Tally) -> None:
+        """Give it the tallies in the order of storing."""
+        self._tally.take(tally)
+        for series, arrived_ns in tally.series:
+            self.producers.add(series, arrived_ns)
+
+    def result(self, *, show_values: bool) -> dict[str, Any]:
+        account, tally, is_all = self._account, self._tally, self._is_all
+        account.reader.finish()
+        losses = [loss for loss in account.losses if loss.overlaps(self._since, self._until)]
+        names = sorted({*(stream for stream, _ in tally.statuses), *(each.stream for each in self._lines)})
+        streams = [_stream(name, account, tally, losses, is_period=self._is_period, is_all=is_all) for name in names]
+        notes = _notes(account, streams, offline=self._offline)
+        totals = {name: sum(stream[name] for stream in streams) for name in _STATUSES + _ABSENCES}
+        producers, producer_count, producers_with_gaps = self.producers.summary()
+        if producers and (totals["erased"] or totals["quarantined"] or totals["pending"]):
+            notes.append(
+                "Producers' gaps are an upper bound: erased, quarantined and pending messages count as absent."
+            )
+        if not is_all:
+            name = self._config.store_name
+            notes.append(f"Only the records of the store {name} are counted. Losses are those of all stores.")
+        if unread := tally.unread_series:
+            notes.append(f"{unread} encrypted records are left out of the producers' figures. Add --decrypt.")
+        is_ours = set(names) == {source.config.nats.stream for source in account.sources}
+        if not show_values:
+            _redact(producers)
+            tally.unknown_profiles.clear()
+        return {
+            **totals,
+            "ok": not (account.unchecked or totals["passed_over"]) and all(loss.accepted for loss in losses),
+            "missing_is_exact": account.is_whole and is_ours and all(each.exact for each in losses),
+            "since_ns": self._period[0],
+            "until_ns": self._period[1],
+            "losses": [loss_as_json(loss) for loss in _newest_and_unaccepted(losses)],
+            "loss_count": len(losses),
+            "unchecked": account.unchecked,
+            "streams": streams,
+            "producers": producers,
+            "producer_count": producer_count,
+            "producers_with_gaps": producers_with_gaps,
+            "flags": dict(tally.flags.most_common()),
+            "reasons": dict(tally.reasons.most_common()),
+            "unknown_profiles": [
+                {"profile": profile, "version": version, "count": count}
+                for (profile, version), count in tally.unknown_profiles.most_common()
+            ],
+            "notes": notes,
+        }
+
+
+@contextmanager
+def open_census(
+    config: Config, store: Store, keys: ReaderKeys, *, offline: bool, period: Period = (None, None)
+) -> Iterator[Census]:
+    """For one of several stores, the records are its own, and the losses those of the streams, whatever their route."""
+    with with_the_others(store) as whole:
+        census = Census(config, store, whole, keys, offline, period)
+        try:
+            yield census
+        finally:
+            census.producers.close()
 
 
 def coverage(
@@ -85,66 +215,13 @@ def coverage(
     since_ns: int | None = None,
     until_ns: int | None = None,
     show_values: bool = False,
-    progress: Callable[[int], None] = lambda count: None,
-    also: Callable[[str, Record | Tombstone], None] | None = None,
+    progress: Progress = no_progress,
 ) -> dict[str, Any]:
-    """`also` sees every message, so that a caller with more to count needs no second pass.
-
-    For one of several stores, the records are its own, and the losses those of the streams, whatever their route.
-    """
-    is_period = since_ns is not None or until_ns is not None
-    since, until = -END if since_ns is None else since_ns, END if until_ns is None else until_ns
-    keys, offline = keys or ReaderKeys(config), offline or config.is_made_up
-    with with_the_others(store) as whole:
-        account, is_all = take_account(whole, offline=offline, until_ns=until), whole is store
-        tally = _Tally(Rereader(config, keys) if keys.decrypt else None, account.sources)
-        lines = [each for each in account.history.generations if not each.successor]
-        with account.reader as reader:
-            # A watermark speaks for one consumer only.
-            spans = spans_of(reader, since, until) if is_period and len(lines) == 1 else None
-            search, own = Search(reader, keys, progress), set(reader.sizes if is_all else store.storage.logs())
-            replays = () if spans is None else (row for row in search.replays_outside(spans) if row[0] in own)
-            spans = [Span(log, 0, size) for log, size in reader.sizes.items()] if spans is None else spans
-            for log, _, entry in chain(search.interleaved([span for span in spans if span.log in own]), replays):
-                if not is_period or since <= entry.jetstream_at_ns < until:
-                    tally.add(log, entry)
-                    if also:
-                        also(log, entry)
-    losses = [loss for loss in account.losses if loss.overlaps(since, until)]
-    names = sorted({*(stream for stream, _ in tally.statuses), *(each.stream for each in lines)})
-    streams = [_stream(name, account, tally, losses, is_period=is_period, is_all=is_all) for name in names]
-    notes = _notes(account, streams, offline=offline)
-    totals = {name: sum(stream[name] for stream in streams) for name in _STATUSES + _ABSENCES}
-    producers = tally.producers.summary()
-    if producers and (totals["erased"] or totals["quarantined"] or totals["pending"]):
-        notes.append("Producers' gaps are an upper bound: erased, quarantined and pending messages count as absent.")
-    if not is_all:
-        notes.append(f"Only the records of the store {config.store_name} are counted. Losses are those of all stores.")
-    if tally.unread_series:
-        notes.append(f"{tally.unread_series} encrypted records are left out of the producers' figures. Add --decrypt.")
-    is_ours = set(names) == {source.config.nats.stream for source in account.sources}
-    if not show_values:
-        _redact(producers)
-        tally.unknown_profiles.clear()
-    return {
-        **totals,
-        "ok": not (account.unchecked or totals["passed_over"]) and all(loss.accepted for loss in losses),
-        "missing_is_exact": account.is_whole and is_ours and all(each.exact for each in losses),
-        "since_ns": since_ns,
-        "until_ns": until_ns,
-        "losses": [loss_as_json(loss) for loss in _newest_and_unaccepted(losses)],
-        "loss_count": len(losses),
-        "unchecked": account.unchecked,
-        "streams": streams,
-        "producers": producers,
-        "flags": dict(tally.flags.most_common()),
-        "reasons": dict(tally.reasons.most_common()),
-        "unknown_profiles": [
-            {"profile": profile, "version": version, "count": count}
-            for (profile, version), count in tally.unknown_profiles.most_common()
-        ],
-        "notes": notes,
-    }
+    with open_census(config, store, keys or ReaderKeys(config), offline=offline, period=(since_ns, until_ns)) as census:
+        for log, messages in census.read(progress):
+            census.count(tally := Tally(), log, messages)
+            census.take(tally)
+        return census.result(show_values=show_values)
 
 
 def _redact(producers: list[dict[str, Any]]) -> None:
@@ -176,7 +253,7 @@ def _newest_and_unaccepted(losses: list[Loss]) -> list[Loss]:
 
 
 def _stream(
-    name: str, account: Account, tally: _Tally, losses: list[Loss], *, is_period: bool, is_all: bool
+    name: str, account: Account, tally: Tally, losses: list[Loss], *, is_period: bool, is_all: bool
 ) -> dict[str, Any]:
     """Put each sequence of a stream in a class."""
     lives = [each for each in account.history.generations if each.stream == name]

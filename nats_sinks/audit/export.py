@@ -96,7 +96,7 @@ def write_lines(rows: Rows, output: BinaryIO, *, wire: bool) -> int:
     count, pending = 0, bytearray()
     try:
         for count, (_, line, entry) in enumerate(rows, 1):  # noqa: B007
-            pending += encode(wire_of(entry)) if wire else _shown(line, entry)
+            pending += encode(wire_of(entry)) if wire else line if type(entry) is Record else _shown(line, entry)
             pending += b"\n"
             if len(pending) > _WRITE_BYTES:
                 output.write(pending)

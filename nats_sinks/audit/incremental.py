@@ -170,7 +170,7 @@ class Verified:
         result = check.run(progress, checkpoints)
         self._memory = _Memory(
             logs=dict(_logs_after(before, check, now_ns)),
-            keys=sorted({*before.keys, *map(str, check.signers)}),
+            keys=sorted({*before.keys, *check.signers}),
             rotated_at_ns=before.rotated_at_ns or now_ns,
             strays_at_ns=before.strays_at_ns if skips_strays else None if check.strays else now_ns,
         )

@@ -2,6 +2,9 @@
 
 import heapq
 import re
+from bisect import bisect_left
+from collections.abc import Iterator
+from itertools import pairwise
 from typing import Literal, NamedTuple
 
 from msgspec.structs import replace
@@ -55,17 +58,49 @@ def _from(selection: Selection, start: Position) -> Selection:
     return replace(selection, until_ns=until_ns)
 
 
+def _cuts(times: list[tuple[int, int]], start: int | None) -> list[int]:
+    """Choose times at which to cut a window into ever larger ones, given the times of the store's parts."""
+    firsts = sorted(first if start is None else max(first, start) for first, _ in times)
+    if not firsts:
+        return []
+    length = min(last for _, last in times) + 1 - firsts[0]
+    within_first = [firsts[0] + length // share for share in (256, 64, 16, 4, 1)]
+    later = [firsts[4**power] for power in range(32) if 4**power < len(firsts)]
+    # Where times are mixed up, a narrow window reads much of the store too, and the next would read it again.
+    cuts = {cut for cut in [*within_first, *later] if bisect_left(firsts, cut) <= max(1, len(firsts) // 4)}
+    return sorted(cut for cut in cuts if cut > firsts[0])
+
+
+def _windows(selection: Selection, order: Order, times: list[tuple[int, int]]) -> Iterator[Selection]:
+    """Cut the selection's window into parts, in that order."""
+    since_ns, until_ns = selection.since_ns, selection.until_ns
+    if order == "oldest":
+        cuts = _cuts(times, since_ns)
+    else:  # Mirrored: the time t becomes -t - 1, and a cut c becomes -c.
+        mirrored = [(-last - 1, -first - 1) for first, last in times]
+        cuts = [-cut for cut in reversed(_cuts(mirrored, None if until_ns is None else -until_ns))]
+    inside = [cut for cut in cuts if (since_ns is None or since_ns < cut) and (until_ns is None or cut < until_ns)]
+    bounds = list(pairwise([since_ns, *inside, until_ns]))
+    for since_ns, until_ns in bounds if order == "oldest" else reversed(bounds):
+        yield replace(selection, since_ns=since_ns, until_ns=until_ns)
+
+
 def ordered_page(
     search: Search, selection: Selection, order: Order, after: object, limit: int, *, use_index: bool
 ) -> tuple[list[tuple[Ref, Record]], Position | None]:
-    """Return a page, and its end if more follow. It reads every match, and keeps only a page of their names."""
+    """Return a page, and its end if more follow. It reads ever larger windows of time, until the page is full."""
     start = _checked_position(search, selection, order, after) if after else None
-    found = records_of(search.select(_from(selection, start) if start else selection, use_index=use_index))
-    keys = ((selection.time_of(record), ref.log, ref.index) for ref, record in found)
-    if start:
-        last = start.at_ns, start.ref.log, start.ref.index
-        keys = (key for key in keys if (key > last if order == "oldest" else key < last))
-    first = heapq.nsmallest(limit + 1, keys) if order == "oldest" else heapq.nlargest(limit + 1, keys)
+    rest = _from(selection, start) if start else selection
+    first: list[tuple[int, str, int]] = []
+    for window in _windows(rest, order, search.times(rest) if use_index else []):
+        found = records_of(search.select(window, use_index=use_index))
+        keys = ((selection.time_of(record), ref.log, ref.index) for ref, record in found)
+        if start:
+            last = start.at_ns, start.ref.log, start.ref.index
+            keys = (key for key in keys if (key > last if order == "oldest" else key < last))
+        first += heapq.nsmallest(limit + 1, keys) if order == "oldest" else heapq.nlargest(limit + 1, keys)
+        if len(first) > limit:
+            break
     page = [Position(order, selection.clock, at_ns, Ref(log, index)) for at_ns, log, index in first[:limit]]
     entries = ((each.ref, decode_entry(search.reader.line(each.ref))) for each in page)
     return [(ref, entry) for ref, entry in entries if isinstance(entry, Record)], page[-1] if first[limit:] else None

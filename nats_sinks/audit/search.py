@@ -2,9 +2,9 @@
 
 import heapq
 import logging
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import chain
+from itertools import chain, repeat
 from operator import itemgetter
 
 from nats_sinks.admission.context import ANY_HIDDEN_ID
@@ -12,9 +12,10 @@ from nats_sinks.admission.lineage import FIXED_FIELDS
 from nats_sinks.audit.keys import Locked, ReaderKeys
 from nats_sinks.audit.matching import Matcher, lines_with
 from nats_sinks.audit.selection import Selection, lineage_path
+from nats_sinks.audit.superseded import Superseded
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import ConfigError, CustodyError, IntegrityError
-from nats_sinks.records.record import ANY_QUARANTINE, ANY_REPLAY, Record, Ref, Tombstone
+from nats_sinks.records.record import ANY_QUARANTINE, ANY_REPLAY, Entry, Record, Ref, Tombstone
 from nats_sinks.store.indexing import IndexReach
 from nats_sinks.store.reader import Reader
 from nats_sinks.store.storage import Span
@@ -57,8 +58,8 @@ class Search:
         self._members = {name: Search(member, keys, progress) for name, member in members.items()}
 
     @cached_property
-    def superseded(self) -> set[Ref | None]:
-        return {record.replay_of for _, record in self.reader.find("replay_of", ANY_REPLAY)}
+    def superseded(self) -> Superseded:
+        return Superseded(self.reader)
 
     @cached_property
     def _reach(self) -> IndexReach:
@@ -85,6 +86,13 @@ class Search:
             return min(fields, key=lambda field: (_count(self.beyond_index(field)), field in _BROAD_FIELDS))
         return "quarantine" if selection.where.get("status") == ("quarantined",) else None
 
+    def times(self, selection: Selection) -> list[tuple[int, int]]:
+        """Return what `Storage.times` does, or nothing if a narrower window would leave no less to read."""
+        for each in self._members.values() or [self]:
+            if (field := each.index_for(selection)) and each.beyond_index(field):
+                return []
+        return self.reader.storage.times(Matcher(selection, self.keys).pushed_down)
+
     def select(self, selection: Selection, after: After = None, *, use_index: bool = True) -> Iterator[Row]:
         """Yield the selected messages in the order of storing, from the one that follows `after`."""
         if isinstance(after, Ref) and not 0 <= after.index < self.reader.sizes.get(after.log, 0):
@@ -96,7 +104,12 @@ class Search:
         matcher = Matcher(selection, self.keys, self._is_indexed)
         field = self.index_for(selection) if use_index else None
         if field is None:
-            sources = [self._scan(self._narrowed([span], matcher, use_index), matcher) for span in self._everything()]
+            # Where the other logs were at that record is not known, so those are read from their start.
+            logs = [
+                span._replace(start=after.index) if after and span.log == after.log else span
+                for span in self._everything()
+            ]
+            sources = [self._scan(self._narrowed([span], matcher, use_index), matcher) for span in logs]
         else:
             spans = self.beyond_index(field)
             if not spans:
@@ -129,8 +142,8 @@ class Search:
         for span in spans:
             yield from self.reader.storage.narrowed(span, matcher.pushed_down) if use_index else [span]
 
-    def interleaved(self, spans: list[Span] | None = None) -> Iterator[Row]:
-        """Yield every message, or those of the spans. Workers' logs take turns by time, a part at a time."""
+    def interleaved(self, spans: list[Span]) -> Iterator[list[Row]]:
+        """Yield the messages of the spans, a part of one log at a time. Workers' logs take turns by time."""
 
         def parts(span: Span) -> Iterator[tuple[int, list[Row]]]:
             stored_at_ns = 0
@@ -139,14 +152,14 @@ class Search:
                     stored_at_ns = getattr(rows[-1][2], "stored_at_ns", stored_at_ns)
                     yield stored_at_ns, rows
 
-        for _, rows in heapq.merge(*map(parts, self._everything() if spans is None else spans), key=itemgetter(0)):
-            yield from rows
+        for _, rows in heapq.merge(*map(parts, spans), key=itemgetter(0)):
+            yield rows
 
     def replays_outside(self, spans: list[Span]) -> Iterator[Row]:
         """Yield the replays that `interleaved` leaves out. Each can be stored long after its message."""
         for ref, record in self.reader.find("replay_of", ANY_REPLAY):
             is_inside = any(span.log == ref.log and span.start <= ref.index < span.stop for span in spans)
-            if not is_inside and ref not in self.superseded:
+            if not is_inside:
                 yield ref.log, self.reader.line(ref), record
 
     def _everything(self) -> list[Span]:
@@ -189,15 +202,29 @@ class Search:
             yield from self._matching(indexed, matcher)
 
     def _messages(self, log: str, lines: list[bytes]) -> list[Row]:
-        # An erased replay and its erased source are one message.
-        rows: list[Row] = [
-            (log, line, entry)
-            for line, entry in self.reader.decode(log, lines)
-            if type(entry) is Record or (isinstance(entry, Tombstone) and not entry.replayed)
+        lines, entries = self.reader.decode_apart(log, lines)
+        messages = self.messages_among(log, entries)
+        if len(messages) < len(entries):
+            kept = set(map(id, messages))
+            lines = [line for line, entry in zip(lines, entries, strict=True) if id(entry) in kept]
+        return list(zip(repeat(log), lines, messages))
+
+    def messages_among(self, log: str, entries: Sequence[Entry]) -> list[Record | Tombstone]:
+        """Leave out notices, and what is no message of its own."""
+        if members := [each for each in self._members.values() if log in each.reader.heads]:
+            return members[0].messages_among(log, entries)
+        stored: list[Record | Tombstone] = [
+            each for each in entries if type(each) is Record and each.status == "stored"
         ]
-        if any([entry.status != "stored" for _, _, entry in rows]) and self.superseded:  # noqa: C419
-            return [(log, line, entry) for _, line, entry in rows if Ref(log, entry.log_index) not in self.superseded]
-        return rows
+        if len(stored) == len(entries):
+            return stored
+        # An erased replay and its erased source are one message.
+        messages = [
+            each for each in entries if type(each) is Record or (isinstance(each, Tombstone) and not each.replayed)
+        ]
+        doubtful = [Ref(log, each.log_index) for each in messages if each.status in ("quarantined", "erased")]
+        superseded = {ref.index for ref in self.superseded.among(doubtful)}
+        return [each for each in messages if each.log_index not in superseded] if superseded else messages
 
     def _matching(self, rows: list[Row], matcher: Matcher) -> list[Row]:
         taken = []

@@ -1,25 +1,38 @@
-"""Whether each producer's own numbering and timing is complete. Memory grows with the gaps, not the records."""
+"""Whether each producer's own numbering and timing is complete. Memory grows only with the gaps."""
 
+import heapq
 from bisect import bisect_left
-from typing import Any
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import Any, NamedTuple
 
+from msgspec import Struct, field
+
+from nats_sinks.common.overflow import OverflowMap
 from nats_sinks.records.record import Series
 
+MAX_LISTED = 10_000
+_TRACKS_IN_MEMORY = 20_000
 _MAX_GAPS_SHOWN = 20
 # A reading may be half an interval late before one counts as missed.
 _SLACK_INTERVALS = 1.5
 
 
-class _Runs:
+class _Runs(Struct, array_like=True, gc=False):
     """Disjoint [first, last, time at last], in order."""
 
-    def __init__(self) -> None:
-        self.runs: list[list[Any]] = []
+    runs: list[list[Any]] = []
 
     def add(self, first: int, last: int, slack: int, at_ns: int | None) -> int:
         """Join whatever is within `slack`. Returns how many of the numbers were there already."""
         runs = self.runs
-        start = end = bisect_left(runs, first - slack, key=lambda run: run[1])
+        if not runs or runs[-1][1] < first:  # The usual case.
+            if runs and runs[-1][1] >= first - slack:
+                runs[-1][1:] = last, at_ns
+            else:
+                runs.append([first, last, at_ns])
+            return 0
+        start = end = bisect_left(runs, first - slack, key=itemgetter(1))
         while end < len(runs) and runs[end][0] <= last + slack:
             end += 1
         joined = [*runs[start:end], [first, last, at_ns]]
@@ -31,13 +44,24 @@ class _Runs:
         return [(before[1], after[0]) for before, after in zip(self.runs, self.runs[1:], strict=False)]
 
 
-class _Track:
-    def __init__(self) -> None:
-        self.records = self.overlaps = self.overlapping = self.late = 0
-        self.sequences, self.times = _Runs(), _Runs()
-        self.interval_ns = 0
-        self._highest: tuple[int, int] | None = None
-        """The highest position so far, and when JetStream got it."""
+class _Track(Struct, array_like=True, gc=False):
+    records: int = 0
+    overlaps: int = 0
+    overlapping: int = 0
+    late: int = 0
+    sequences: _Runs = field(default_factory=_Runs)
+    times: _Runs = field(default_factory=_Runs)
+    interval_ns: int = 0
+    _highest: tuple[int, int] | None = None
+    """The highest position so far, and when JetStream got it."""
+
+    @property
+    def has_gaps(self) -> bool:
+        return len(self.sequences.runs) > 1 or len(self.times.runs) > 1
+
+    @property
+    def has_findings(self) -> bool:
+        return self.has_gaps or bool(self.overlaps or self.late)
 
     def add(self, series: Series, arrived_ns: int) -> None:
         self.records += 1
@@ -80,18 +104,39 @@ def has_findings(summary: dict[str, Any]) -> bool:
     return any(summary[name] for name in ("gap_count", "overlaps", "late_arrivals", "missed_intervals"))
 
 
+class Summary(NamedTuple):
+    listed: list[dict[str, Any]]
+    """In the order of their names. If there are too many, those with findings have their places first."""
+    total: int
+    with_gaps: int
+
+
+_Key = tuple[str, tuple[str, ...], str]
+
+
 class Producers:
     """Sequences order events within one boot only, so each boot is a track of its own."""
 
     def __init__(self) -> None:
-        self._tracks: dict[tuple[str, tuple[str, ...], str], _Track] = {}
+        self._tracks: OverflowMap[_Key, _Track] = OverflowMap(_Key, _Track, _TRACKS_IN_MEMORY)
 
     def add(self, series: Series, arrived_ns: int) -> None:
-        key = series.profile, series.producer, series.boot or ""
-        (self._tracks.get(key) or self._tracks.setdefault(key, _Track())).add(series, arrived_ns)
+        self._tracks[series.profile, series.producer, series.boot or ""].add(series, arrived_ns)
 
-    def summary(self) -> list[dict[str, Any]]:
-        return [
+    def summary(self) -> Summary:
+        total = with_gaps = 0
+
+        def ranked() -> Iterator[tuple[bool, _Key, _Track]]:
+            nonlocal total, with_gaps
+            for key, track in self._tracks.everything():
+                total, with_gaps = total + 1, with_gaps + track.has_gaps
+                yield not track.has_findings, key, track
+
+        listed = [
             {"profile": profile, "producer": "/".join(producer), "boot": boot or None, **track.summary()}
-            for (profile, producer, boot), track in sorted(self._tracks.items(), key=lambda item: item[0])
+            for _, (profile, producer, boot), track in sorted(heapq.nsmallest(MAX_LISTED, ranked()), key=itemgetter(1))
         ]
+        return Summary(listed, total, with_gaps)
+
+    def close(self) -> None:
+        self._tracks.close()

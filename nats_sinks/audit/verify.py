@@ -1,19 +1,24 @@
-"""Checks every line of every log against its signed checkpoints, a batch at a time."""
+"""Checks every line of every log against its signed checkpoints, a batch at a time.
+
+A long log is cut into pieces, which several processes check. What they find is put together in the order of the log.
+"""
 
 import time
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
 from operator import itemgetter
-from typing import Any
+from typing import Any, NamedTuple, Protocol
 
 from msgspec import Struct, field
+from msgspec.structs import replace
 
 from nats_sinks.audit.checkpoints import log_of_note, share_out
 from nats_sinks.audit.damage import locate
 from nats_sinks.audit.retention import review
 from nats_sinks.audit.retention.book import KINDS, Book
 from nats_sinks.audit.search import Progress, no_progress
-from nats_sinks.common import ranges
+from nats_sinks.common import cores, ranges
 from nats_sinks.common.ranges import Range
 from nats_sinks.errors import CustodyError
 from nats_sinks.ledger.commit import Commit, decode_commit
@@ -24,13 +29,18 @@ from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.checks import check_batch, contradiction, hash_lines, tree_before
 from nats_sinks.store.identity import describe_foreign
 from nats_sinks.store.reader import OnDamage, Reader
-from nats_sinks.store.receipts import TombstoneCheck
+from nats_sinks.store.receipts import TombstoneCheck, without_records
 from nats_sinks.store.storage import END, RawBatch, Span, Storage, in_parts
 from nats_sinks.store.store import Store
 
 NO_EARLIER_CHECKPOINT = "There is no earlier checkpoint to compare with, so entries cut off the end would not show."
 MAX_FAULTS = 10_000
 _WRITER_GRACE_SECONDS = 1.5
+_PIECE_ENTRIES = 30_000
+"""The least that is worth a process. Each piece also has some fixed work, so a huge log gets larger ones."""
+_MAX_PIECES = 512
+_MAX_PROCESSES = 16
+_REMARKS = ("set_aside", "discontinuity")
 
 
 class Fault(Struct):
@@ -95,7 +105,7 @@ class Verification(Struct):
             self.faults_not_listed += 1
 
     def take(self, other: "Verification") -> None:
-        """Add the result for another store."""
+        """Add the result for another store, or for a piece of a log."""
         self.ok = self.ok and other.ok
         for name in set(self.__struct_fields__) - {"ok"}:
             setattr(self, name, getattr(self, name) + getattr(other, name))
@@ -113,6 +123,43 @@ class Prior(Struct):
     skips_strays: bool = False
 
 
+class Counting(Protocol):
+    """Counts the entries that pass, so that its owner need not read them again. A part can be pickled."""
+
+    def new_part(self) -> Any: ...
+
+    def add(self, part: Any, log: str, entries: list[Entry]) -> None:
+        """It runs in any process, so it may change only the part."""
+
+    def take(self, part: Any) -> None:
+        """It is given each log's parts in their order."""
+
+
+class _Piece(NamedTuple):
+    span: Span
+    before: Tree | None
+    after: Tree | None
+    """The log's tree at each end that is a seam with another piece."""
+
+
+class _Findings(Struct):
+    """What the check of a piece hands back."""
+
+    summary: LogSummary
+    result: Verification = field(default_factory=Verification)
+    checked: Range = (0, -1)
+    suspect: list[Range] = []
+    signers: set[str] = set()
+    notices: list[Notice] = []
+    untrusted: Fault | None = None
+    """Batches that are whole, but signed by a key that we do not know."""
+    untrusted_discontinuities: list[dict[str, Any]] = []
+    covered: Counter[Ref] = field(default_factory=Counter)
+    """How many tombstones each receipt covers."""
+    uncovered: list[Ref] = []
+    counted: Any = None
+
+
 class StoreCheck:
     """One run, and what the checks of all its logs share."""
 
@@ -122,17 +169,20 @@ class StoreCheck:
         keys: Sequence[Verifier] = (),
         artifacts: ArtifactFiles | None = None,
         prior: Prior | None = None,
+        counting: Counting | None = None,
     ) -> None:
         self._store, self.storage, self.prior = store, store.storage, prior or Prior()
         self.trusted, self.artifacts = keys or store.trusted_keys(), artifacts or store.artifacts
         self.result, self.book = Verification(), Book(None)
-        self.tombstones = TombstoneCheck(self._read_receipt)
+        self.counting = counting
+        self._covered: Counter[Ref] = Counter()
+        self._uncovered: list[Ref] = []
         self._unsigned, self._signed = self.reader(), Reader(self.storage, self.trusted, OnDamage.SKIP)
         self._remarks: dict[Ref, Notice] = {}
         self.checked: defaultdict[str, list[Range]] = defaultdict(list)
         self.suspect: defaultdict[str, list[Range]] = defaultdict(list)
         """The entries whose check would find this run's faults again."""
-        self.signers: set[Verifier] = set()
+        self.signers: set[str] = set()
         self.untrusted_logs: set[str] = set()
         self.strays: list[str] = []
 
@@ -143,10 +193,8 @@ class StoreCheck:
         _compare_with_state(store, result)
         for ref, notice in self.prior.notices.items():
             self.take_notice(ref, notice)
-        checks = [_LogCheck(self, log) for log in self.storage.logs()]
-        for check in checks:
-            check.run(progress)
-            result.logs.append(check.summary)
+        checks = self._check_logs(progress)
+        result.logs += (check.summary for check in checks)
         self._check_erasures()
         self._check_discontinuities(checks)
         if result.artifacts and not self.artifacts:
@@ -162,9 +210,61 @@ class StoreCheck:
             result.add(Fault(None, store.describe(), what))
         return result
 
+    def _check_logs(self, progress: Progress) -> list[_Findings]:
+        """Return, for each log, its summary and what an unknown key signed."""
+        logs = {log: _Findings(LogSummary(log)) for log in self.storage.logs()}
+        pieces = [piece for log in logs for piece in self._pieces(log)]
+        sizes = self._unsigned.sizes
+        entries = sum(min(span.stop, sizes.get(span.log, 0)) - span.start for span, _, _ in pieces)
+        processes = 1
+        if any(piece.after for piece in pieces):
+            processes = max(1, min(cores.forkable_cores(), _MAX_PROCESSES, len(pieces), entries // _PIECE_ENTRIES))
+        if processes > 1:
+            self.storage.close()
+        with closing(cores.spread(self._check_piece, pieces, processes, progress)) as findings:
+            for found in findings:
+                self._take(found, logs[found.summary.log])
+        return list(logs.values())
+
+    def _pieces(self, log: str) -> Iterator[_Piece]:
+        prior, storage, size = self.prior, self.storage, self._unsigned.sizes.get(log, 0)
+        wanted = ranges.merge([*prior.again.get(log, ()), (prior.sizes.get(log, 0), END - 1)])
+        # Each span starts a batch early, so that nothing can hide between two that different runs checked.
+        early = [(tree_before(storage, log, max(0, first - 1)).size, last) for first, last in wanted]
+        for first, last in ranges.merge(early):
+            span, before = Span(log, first, min(last + 1, size)), None
+            for seam in storage.seams(span, max(_PIECE_ENTRIES, (span.stop - span.start) // _MAX_PIECES)):
+                if (after := tree_before(storage, log, seam)).size == seam:
+                    yield _Piece(Span(log, first, seam), before, after)
+                    first, before = seam, after
+            yield _Piece(Span(log, first, last + 1), before, None)
+
+    def _check_piece(self, piece: _Piece, progress: Progress) -> _Findings:
+        return _PieceCheck(self, piece).run(progress)
+
+    def _take(self, found: _Findings, whole: _Findings) -> None:
+        log, faults, found.result.faults = found.summary.log, found.result.faults, []
+        self.result.take(found.result)
+        for fault in faults:
+            self.result.add(fault)
+        self.checked[log].append(found.checked)
+        self.suspect[log] += found.suspect
+        self.signers |= found.signers
+        self._covered.update(found.covered)
+        self._uncovered += found.uncovered
+        for notice in found.notices:
+            self.take_notice(Ref(log, notice.log_index), notice)
+        if self.counting:
+            self.counting.take(found.counted)
+        if found.summary.checkpoint:
+            whole.summary = found.summary
+        if found.untrusted:
+            whole.untrusted = replace(whole.untrusted or found.untrusted, last=found.untrusted.last)
+        whole.untrusted_discontinuities += found.untrusted_discontinuities
+
     def take_notice(self, ref: Ref, notice: Notice) -> None:
         # A tail that was set aside stays reported, or a restart would hush up lines that someone appended.
-        if notice.kind in ("set_aside", "discontinuity"):
+        if notice.kind in _REMARKS:
             self._remarks[ref] = notice
         if notice.kind in KINDS:
             self.book.take(ref, notice)
@@ -173,7 +273,7 @@ class StoreCheck:
         """Return the notices that a later run needs, if it is not to read them again."""
         return self._remarks | self.book.essentials()
 
-    def _check_discontinuities(self, checks: list["_LogCheck"]) -> None:
+    def _check_discontinuities(self, checks: list[_Findings]) -> None:
         result = self.result
         result.discontinuities += (_as_listed(each) for each in self._remarks.values() if each.kind == "discontinuity")
         # After a lost key, a discontinuity under the new key vouches for where the old log ended.
@@ -193,26 +293,23 @@ class StoreCheck:
         """Open a reader of the store as it is now. Signatures and damage are for the check of each log to report."""
         return Reader(self.storage, (), OnDamage.SKIP)
 
-    def _read_receipt(self, ref: Ref) -> Entry | None:
+    def read_receipt(self, ref: Ref) -> Entry | None:
         is_newer_than_this_run = ref.index >= self._unsigned.sizes.get(ref.log, 0)
         return (self._signed if is_newer_than_this_run else self._unsigned).receipt(ref)
 
     def _fault(self, ref: Ref, what: str, found_by: Ref) -> None:
         self.result.add(Fault(ref.log, f"log {ref.log}", what, ref.index, ref.index))
-        self.add_suspect(found_by.log, (found_by.index, found_by.index))
-
-    def add_suspect(self, log: str, entries: Range) -> None:
-        self.suspect[log][-1:] = ranges.merge([*self.suspect[log][-1:], entries])
+        _add_range(self.suspect[found_by.log], (found_by.index, found_by.index))
 
     def _check_erasures(self) -> None:
         result, prior = self.result, self.prior
         was_read = (ref for ref in self.book.receipts if ref.index < prior.sizes.get(ref.log, 0))
         self.book.end(str(ref) for ref in was_read if ref not in prior.notices)
-        for ref in self.tombstones.uncovered():
+        for ref in self._uncovered:
             self._fault(ref, "erased without a receipt", ref)
         for ref, holds in review.holds_left_out(self.book):
             self._fault(ref, f"this erasure left out {', '.join(holds)}, which was in force", ref)
-        for each in review.leftovers(self.reader(), self.book, self.tombstones.covered):
+        for each in review.leftovers(self.reader(), self.book, self._covered):
             if each.was_put_back:
                 what = "in the store, though a receipt says erased. `nats-sink recover CONFIG` finishes that erasure"
                 self._fault(Ref(each.log, each.item.log_index), what, each.receipt)
@@ -229,32 +326,30 @@ def _as_listed(discontinuity: Notice) -> dict[str, Any]:
     return {**discontinuity.data, "accepted_at_ns": discontinuity.stored_at_ns}
 
 
-class _LogCheck:
-    def __init__(self, verifier: StoreCheck, log: str) -> None:
-        self._verifier, self._storage, self._result, self._log = verifier, verifier.storage, verifier.result, log
-        self._tree = Tree()
-        self._batch_start = 0
-        self.summary = LogSummary(log)
-        self.untrusted: Fault | None = None
-        """Batches that are whole, but signed by a key that we do not know."""
-        self.untrusted_discontinuities: list[dict[str, Any]] = []
+def _add_range(found: list[Range], entries: Range) -> None:
+    found[-1:] = ranges.merge([*found[-1:], entries])
+
+
+class _PieceCheck:
+    """It may run in another process, so it changes nothing but its findings."""
+
+    def __init__(self, verifier: StoreCheck, piece: _Piece) -> None:
+        log, start, stop = piece.span
+        self._verifier, self._storage, self._log, self._seam = verifier, verifier.storage, log, piece.after
+        self._tree = piece.before or tree_before(self._storage, log, start)  # An erasure may have joined batches.
+        self._batch_start, self._span = self._tree.size, Span(log, self._tree.size, stop)
+        self._cross_check = self._storage.cross_check(self._span)
+        self._tombstones = TombstoneCheck(verifier.read_receipt)
+        self._signers: set[Verifier] = set()
+        self._found = _Findings(LogSummary(log), counted=verifier.counting and verifier.counting.new_part())
+        self._result = self._found.result
 
     def _fault(self, place: str, what: str, first: int | None = None, last: int | None = None) -> None:
         self._result.add(Fault(self._log, place, what, first, last))
-        self._verifier.add_suspect(self._log, (self._batch_start, max(self._batch_start, self._tree.size - 1)))
+        _add_range(self._found.suspect, (self._batch_start, max(self._batch_start, self._tree.size - 1)))
 
-    def run(self, progress: Progress) -> None:
-        prior = self._verifier.prior
-        wanted = ranges.merge([*prior.again.get(self._log, ()), (prior.sizes.get(self._log, 0), END - 1)])
-        # Each span starts a batch early, so that nothing can hide between two that different runs checked.
-        early = [(tree_before(self._storage, self._log, max(0, first - 1)).size, last) for first, last in wanted]
-        for first, last in ranges.merge(early):
-            self._tree = tree_before(self._storage, self._log, first)  # An erasure may have joined batches since.
-            self._batch_start = self._tree.size
-            self._run_span(Span(self._log, self._tree.size, last + 1), progress)
-
-    def _run_span(self, span: Span, progress: Progress) -> None:
-        self._cross_check = self._storage.cross_check(span)
+    def run(self, progress: Progress) -> _Findings:
+        span, found = self._span, self._found
         unsigned: RawBatch | None = None
         for batch in self._cross_check.batches():
             if unsigned:
@@ -263,17 +358,22 @@ class _LogCheck:
                 self._check(batch)
                 self._batch_start = self._tree.size
             progress(len(batch.lines))
-            if self._tree.size >= span.stop:
+            if self._tree.size >= span.stop and not self._seam:
                 break
-        if unsigned and not self._being_written():
+        if unsigned and (self._seam or not self._being_written()):
             self._unsigned(unsigned)
         if self._tree.size < span.stop < END:
             self._tree = Tree(span.stop, ())
             self._fault(f"log {self._log}", "removed", self._batch_start, span.stop - 1)
-        self._verifier.checked[self._log].append((span.start, self._tree.size - 1))
-        self._batch_start = span.start
+        elif self._seam and self._tree != self._seam and self._result.ok:
+            self._batch_start = span.start
+            self._fault(f"log {self._log}", "what follows does not grow from this entry", span.stop - 1, span.stop - 1)
+        found.checked, self._batch_start = (span.start, self._tree.size - 1), span.start
         for what in self._cross_check.finish():
             self._fault(f"log {self._log}", what)
+        found.uncovered, found.covered = self._tombstones.uncovered(), self._tombstones.covered
+        found.signers = set(map(str, self._signers))
+        return found
 
     def _being_written(self) -> bool:
         deadline = time.monotonic() + _WRITER_GRACE_SECONDS
@@ -300,27 +400,30 @@ class _LogCheck:
             return
         # Carry on from the signed tree, so that damage here hides none further on.
         self._tree = commit.tree()
-        self.summary.entries, self.summary.checkpoint = commit.size, commit.checkpoint
+        self._found.summary = LogSummary(self._log, commit.size, commit.checkpoint)
         if not (sound := check_batch(before, batch.lines, commit)):
             for damage in locate(batch, hash_lines(batch.lines).leaves, commit, start):
                 self._fault(damage.place, damage.what, damage.first, damage.last)
             return
-        self._verifier.tombstones.add(self._log, sound.hashed.tombstones)
+        self._tombstones.add(self._log, sound.hashed.tombstones)
         if commit.first > start and commit.hints and sound.hashed.has_hints(commit.hints, commit.first - start):
             place = f"before {batch.place(commit.first - start)}"
             self._fault(place, "their commit was removed", start, commit.first - 1)
         elif not sound.hashed.has_hints(commit.hints):
             self._fault(commit_place, "the commit was edited", start, commit.size - 1)
         for at, lines in in_parts(batch.lines):
-            for what in self._cross_check.check(batch, at, self._read(batch, start, at, lines, trusted)):
+            entries = self._read(batch, start, at, lines, trusted)
+            for what in self._cross_check.check(batch, at, entries):
                 self._fault(f"log {self._log}", what)
+            if self._verifier.counting:
+                self._verifier.counting.add(self._found.counted, self._log, entries)
 
     def _is_trusted(self, commit: Commit, place: str) -> bool:
         try:
-            self._verifier.signers.add(commit.verify(self._log, self._verifier.trusted))
+            self._signers.add(commit.verify(self._log, self._verifier.trusted))
         except UnknownKey as error:
-            self.untrusted = self.untrusted or Fault(self._log, place, f"the commit fails: {error}", commit.first)
-            self.untrusted.last = commit.size - 1
+            fault = self._found.untrusted or Fault(self._log, place, f"the commit fails: {error}", commit.first)
+            self._found.untrusted = replace(fault, last=commit.size - 1)
             return False
         return True
 
@@ -343,9 +446,9 @@ class _LogCheck:
 
     def _take_notice(self, notice: Notice, trusted: bool) -> None:
         if notice.kind == "discontinuity" and not trusted:
-            self.untrusted_discontinuities.append(_as_listed(notice))
-        else:
-            self._verifier.take_notice(Ref(self._log, notice.log_index), notice)
+            self._found.untrusted_discontinuities.append(_as_listed(notice))
+        elif notice.kind in KINDS or notice.kind in _REMARKS:
+            self._found.notices.append(without_records(notice))
 
     def _scrub(self, artifact: Artifact, index: int) -> None:
         self._result.artifacts += 1
@@ -368,12 +471,14 @@ def verify(
     progress: Progress = no_progress,
     artifacts: ArtifactFiles | None = None,
     checkpoints: Sequence[str] = (),
+    counting: Counting | None = None,
 ) -> Verification:
     """Check the whole store. It trusts `keys` alone if there are any, else the config's and the state directory's."""
     shares, unclaimed = share_out(store, checkpoints)
     result = Verification()
     for member in store.members:
-        result.take(StoreCheck(member, keys, artifacts).run(progress, shares[member.config.store_name]))
+        check = StoreCheck(member, keys, artifacts, counting=counting)
+        result.take(check.run(progress, shares[member.config.store_name]))
     for note in () if store.out_of_reach else unclaimed:  # It may be of one that could not be asked.
         result.add(unclaimed_fault(note))
     return result

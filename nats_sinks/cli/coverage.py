@@ -93,8 +93,9 @@ def _print(result: dict[str, Any]) -> None:
             say()
             print_table(headings, table)
     say()
-    if len(producers) > _MAX_PRODUCERS:
-        say(f"NOTE  {len(producers) - _MAX_PRODUCERS:,} more producers are in --format json.")
+    if (more := result["producer_count"] - _MAX_PRODUCERS) > 0:
+        where = "They are" if len(producers) == result["producer_count"] else f"The first {len(producers):,} are"
+        say(f"NOTE  There are {more:,} more producers. {where} in --format json.")
     for note in result["notes"]:
         say(f"NOTE  {note}")
     print_losses(result["losses"], result["loss_count"])

@@ -8,8 +8,6 @@ from nats_sinks.audit.report.facts import gather
 from nats_sinks.audit.report.page import render
 from nats_sinks.audit.report.verdicts import verdicts
 from nats_sinks.audit.selection import Selection
-from nats_sinks.audit.verify import verify
-from nats_sinks.audit.witnessing.check import WitnessCheck
 from nats_sinks.cli.options import (
     require_some_key,
     with_attesters,
@@ -59,16 +57,13 @@ def command(
     if output.exists() or not output.parent.is_dir():  # Said now, not after a long read.
         raise click.UsageError(f"Give --output a new file in a directory that exists. {output} is not one.")
     require_some_key(store)
-    with progress_bar("Auditing", store, passes=2) as progress:
-        witness_checks = [WitnessCheck(member, required) for member in store.members]
-        verification = verify(store, progress=progress, checkpoints=checkpoints)
-        for check in witness_checks:
-            check.add_to(verification)
+    with progress_bar("Auditing", store) as progress:
         facts = gather(
             store.config,
             store,
-            verification,
             keys=keys,
+            checkpoints=checkpoints,
+            required=required,
             selection=None if selection.takes_all else selection,
             offline=offline,
             show_values=show_values,

@@ -14,9 +14,10 @@ from typing import Any, NamedTuple
 from msgspec import msgpack
 
 from nats_sinks.admission.routes import Router
+from nats_sinks.common.cores import usable_cores
 from nats_sinks.daemon.artifacts import Manifests
 from nats_sinks.daemon.in_flight import Group, InFlight
-from nats_sinks.daemon.workers import SLOT_BYTES, Forker, Worker, usable_cores
+from nats_sinks.daemon.workers import SLOT_BYTES, Forker, Worker
 from nats_sinks.records.batch import Batch, Derive
 from nats_sinks.records.envelope import Delivery
 from nats_sinks.records.record import Record

@@ -12,13 +12,13 @@ from pathlib import Path
 
 import uvloop
 
+from nats_sinks.common.cores import usable_cores
 from nats_sinks.config.model import Config
 from nats_sinks.daemon import reload
 from nats_sinks.daemon.health import Health, source_id
 from nats_sinks.daemon.observer import Observer
 from nats_sinks.daemon.runner import Runner
 from nats_sinks.daemon.systemd import SystemdNotifier
-from nats_sinks.daemon.workers import usable_cores
 
 _HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 

@@ -6,7 +6,6 @@ counter. So the daemon forks once, before it has any of those. That child, the f
 
 import asyncio
 import gc
-import math
 import mmap
 import os
 import signal
@@ -24,15 +23,6 @@ _SLOTS = 12
 _NUMBER = struct.Struct("I")
 
 Work = Callable[[memoryview], bytes]
-
-
-def usable_cores() -> int:
-    """Return the cores that this process may run on, or its container's CPU limit if that is lower."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with suppress(OSError, ValueError):  # With no limit, the quota is `max`.
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-        cores = min(cores, math.ceil(quota / period))
-    return cores
 
 
 class Worker:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from enum import Enum, auto
-from itertools import chain
+from itertools import chain, compress
 from typing import NamedTuple, Self
 
 from msgspec.structs import replace
@@ -276,11 +276,15 @@ class Reader:
         return decode_entry(batch.lines[ref.index - batch.before.size])
 
     def decode(self, log: str, lines: list[bytes]) -> list[tuple[bytes, Entry]]:
-        entries = list(map(decode_entry, lines))
-        if all(entries):
-            return list(zip(lines, entries, strict=True))  # type: ignore[arg-type]
-        self.report(log, f"Log {log} has an entry that this version cannot read")
-        return [(line, entry) for line, entry in zip(lines, entries, strict=True) if entry is not None]
+        return list(zip(*self.decode_apart(log, lines), strict=True))
+
+    def decode_apart(self, log: str, lines: list[bytes]) -> tuple[list[bytes], list[Entry]]:
+        """Return the lines that can be read, and their entries."""
+        decoded = list(map(decode_entry, lines))
+        if len(entries := list(filter(None, decoded))) < len(lines):
+            self.report(log, f"Log {log} has an entry that this version cannot read")
+            lines = list(compress(lines, decoded))
+        return lines, entries
 
     # Looking things up. The store's index names the candidates, and `verify` checks that it hides none.
 
@@ -316,9 +320,10 @@ class Reader:
 
     def last_notices(self, *kinds: str) -> list[tuple[Ref, Notice]]:
         """Return the last notice of these kinds, and any that were read with it."""
-        for span in reversed(list(self.storage.notice_candidates(kinds))):
-            if found := list(self._notices_in(span, kinds)):
-                return found
+        for log, start, stop in self.storage.notice_candidates_backwards(kinds):
+            for span in windows_backwards(Span(log, start, min(stop, self.sizes.get(log, 0)))):
+                if found := list(self._notices_in(span, kinds)):
+                    return found
         return []
 
     def last_notice(self, *kinds: str) -> Notice | None:

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 from nats_sinks.common import ranges
 from nats_sinks.common.strictjson import encode
@@ -92,6 +93,15 @@ def receipt_for(log: str, items: list[Item], **grounds: Any) -> Notice:
 
 def range_receipt_for(log: str, groups: list[Group], **grounds: Any) -> Notice:
     return Notice.of(KIND, version=3, log=log, **grounds, count=sum(group.count for group in groups), groups=groups)
+
+
+def without_records(notice: Notice) -> Notice:
+    """Return a receipt less its long list, and any other notice as it is."""
+    if notice.kind != KIND:
+        return notice
+    return replace(
+        notice, data={name: value for name, value in notice.data.items() if name not in ("records", "groups")}
+    )
 
 
 def items_of(entry: Entry | None, log: str) -> list[Item]:

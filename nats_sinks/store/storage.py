@@ -5,11 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar, NamedTuple
 
+from nats_sinks.common.ranges import Range
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.records.record import Entry, Ref, Tombstone, decode_entry, published_between
 
 END = 2**63 - 1
 """An index beyond the end of any log."""
+
+EVERYTHING = ((0, END - 1),)
 
 _PART_LINES = 256
 
@@ -197,9 +200,17 @@ class Storage(ABC):
         """Return, in order, the parts of a span that hold every wanted message."""
         return [span]
 
+    def times(self, wanted: Wanted) -> list[tuple[int, int]]:
+        """Return the earliest and latest time of each part of the store that a window can leave unread. A hint."""
+        return []
+
     @abstractmethod
     def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
         """Yield, in the order of storing, spans that hold every notice of these kinds."""
+
+    def notice_candidates_backwards(self, kinds: Sequence[str]) -> Iterator[Span]:
+        """Do as `notice_candidates`, from the last."""
+        return reversed(list(self.notice_candidates(kinds)))
 
     @abstractmethod
     def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
@@ -212,8 +223,11 @@ class Storage(ABC):
                 return published_between(entry)
         return arrival.jetstream_at_ns, arrival.jetstream_at_ns
 
-    def stored_before(self, log: str, time_ns: int) -> list[Span]:
-        """Return, in order, spans that hold every record which was stored by then and is not erased."""
+    def stored_before(self, log: str, time_ns: int, among: Sequence[Range] = EVERYTHING) -> list[Span]:
+        """Return, in order, spans that hold every record which was stored by then and is not erased.
+
+        Those that are not `among` these entries may be left out.
+        """
         return [Span(log, 0, END)]
 
     @abstractmethod
@@ -231,6 +245,13 @@ class Storage(ABC):
     @abstractmethod
     def cross_check(self, span: Span) -> CrossCheck:
         """Begin to check a span that starts with a batch. The caller may stop reading once it is past its end."""
+
+    def seams(self, span: Span, step: int) -> Iterable[int]:
+        """Return entries, about `step` apart, at which to cut a span so that several processes can check it.
+
+        The `cross_check` that stops at a seam gives every line that the one from there does not, and then ends.
+        """
+        return ()
 
     @abstractmethod
     def strays(self) -> list[str]:

@@ -6,13 +6,14 @@ from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import chain
 
+from nats_sinks.common.ranges import Range
 from nats_sinks.config.model import Config
 from nats_sinks.errors import IntegrityError, StoreUnavailable
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.records.record import Record, Ref
 from nats_sinks.store.log import Log
 from nats_sinks.store.reader import OnDamage, Reader
-from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees, Wanted
+from nats_sinks.store.storage import END, EVERYTHING, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees, Wanted
 from nats_sinks.store.store import Store
 
 
@@ -81,6 +82,9 @@ class UnionStorage(Storage):
     def narrowed(self, span: Span, wanted: Wanted) -> Iterable[Span]:
         return self.part_with(span.log).narrowed(span, wanted)
 
+    def times(self, wanted: Wanted) -> list[tuple[int, int]]:
+        return [each for part in self.parts() for each in part.times(wanted)]
+
     def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
         parts = [self.part_with(within.log)] if within else self.parts()
         return chain.from_iterable(part.notice_candidates(kinds, within) for part in parts)
@@ -93,8 +97,8 @@ class UnionStorage(Storage):
     def published_between(self, arrival: Arrival) -> tuple[int, int]:
         return self.part_with(arrival.log).published_between(arrival)
 
-    def stored_before(self, log: str, time_ns: int) -> list[Span]:
-        return self.part_with(log).stored_before(log, time_ns)
+    def stored_before(self, log: str, time_ns: int, among: Sequence[Range] = EVERYTHING) -> list[Span]:
+        return self.part_with(log).stored_before(log, time_ns, among)
 
     def subtrees(self, log: str, index: int) -> Subtrees | None:
         return self.part_with(log).subtrees(log, index)

@@ -86,10 +86,16 @@ class Catalogue:
 
     # Times
 
-    def stored_before(self, time_ns: int) -> list[ranges.Range]:
+    def stored_before(self, time_ns: int, blocks: list[ranges.Range]) -> list[ranges.Range]:
+        """Go through the old blocks or through these, whichever are fewer."""
         self.save_periods()
-        query = "SELECT CAST(first AS INTEGER), CAST(last AS INTEGER) FROM periods WHERE oldest_ns <= ?"
-        return ranges.merge((first or 0, last or 0) for first, last in self._db.execute(query, (time_ns,)))
+        query = "SELECT CAST(first AS INTEGER), CAST(last AS INTEGER) FROM periods {} WHERE oldest_ns <= ?"
+        most = ranges.count(blocks)
+        rows = self._db.execute(f"{query.format('')} LIMIT ?", (time_ns, most + 1)).fetchall()
+        if len(rows) > most:
+            by_block = f"{query.format('NOT INDEXED')} AND block BETWEEN ? AND ?"
+            rows = [row for each in blocks for row in self._db.execute(by_block, (time_ns, *each))]
+        return ranges.merge((first or 0, last or 0) for first, last in rows)
 
     def periods(self, first_block: int, last_block: int) -> dict[int, Period]:
         rows = self._db.execute("SELECT * FROM periods WHERE block BETWEEN ? AND ?", (first_block, last_block))

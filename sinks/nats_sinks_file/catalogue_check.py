@@ -1,15 +1,32 @@
 """For `verify`: finds a catalogue that would hide a segment's loss, or entries from a search."""
 
 import sqlite3
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
-from nats_sinks.records.record import Entry
+from nats_sinks.records.record import Entry, Record
 from nats_sinks.store.storage import Span
 from nats_sinks_file import index
+from nats_sinks_file.block_times import Times
 from nats_sinks_file.catalogue import Period
 from nats_sinks_file.folder import Folder
 from nats_sinks_file.index import BLOCK, REBUILD_ADVICE, RUN, Index, Progress
 from nats_sinks_file.segments import LogFiles
+
+
+def _times_of_records(entries: Iterable[Entry]) -> Times | None:
+    """Not of tombstones, or an index from before an erasure would fail."""
+    return Times.of([entry for entry in entries if type(entry) is Record])
+
+
+def _hidden(
+    periods: dict[int, Period], times: dict[int, Times | None], block: int, period: Period, its_times: Times
+) -> str | None:
+    """Say what the saved periods and times hide of a block's records."""
+    if not (block in periods and periods[block].covers(period)):
+        return f"from retention when entry {period.first} was stored"
+    if block in times and not ((saved := times[block]) and saved.covers(its_times)):
+        return f"records from --since and --until, from about entry {period.first} on"
+    return None
 
 
 class CatalogueCheck:
@@ -19,6 +36,7 @@ class CatalogueCheck:
         self._folder, self._span, self._progress = folder, span, progress
         self._path = index.index_path(folder.path, span.log)
         self._periods: dict[int, Period] = {}
+        self._times: dict[int, Times] = {}
         self._faults: list[str] = []
         self._left_out: int | None = None
 
@@ -30,6 +48,8 @@ class CatalogueCheck:
             if period := Period.of(group):
                 earlier = self._periods.get(block)
                 self._periods[block] = earlier.followed_by(period) if earlier else period
+            if times := _times_of_records(group):
+                self._times[block] = times.joined(self._times.get(block))
         if len(self._periods) >= RUN // BLOCK:
             self._faults += self._compare_periods()
 
@@ -41,21 +61,23 @@ class CatalogueCheck:
             yield f"{self._path.name} {what}. {REBUILD_ADVICE}"
 
     def _compare_periods(self) -> Iterator[str]:
-        expected, self._periods = self._periods, {}
+        expected, expected_times, self._periods, self._times = self._periods, self._times, {}, {}
+        blocks = min(expected, default=0), max(expected, default=-1)
         try:
             with Index.open(self._path) as saved:
-                periods = saved.catalogue.periods(min(expected, default=0), max(expected, default=-1))
+                periods, times = saved.catalogue.periods(*blocks), saved.times.of(*blocks)
                 if saved.progress().size < self._progress.size:
                     return  # It is being rebuilt.
         except sqlite3.Error:
             return
         for block, period in expected.items():
-            if block in periods and periods[block].covers(period):
+            if not _hidden(periods, times, block, period, expected_times[block]):
                 continue
             # Retention may have erased those records since we read them.
-            now = Period.of(LogFiles(self._folder, self._span.log).entries(period.first, period.last + 1))
-            if now and not (block in periods and periods[block].covers(now)):
-                yield f"{self._path.name} hides from retention when entry {now.first} was stored. {REBUILD_ADVICE}"
+            entries = list(LogFiles(self._folder, self._span.log).entries(period.first, period.last + 1))
+            now, times_now = Period.of(entries), _times_of_records(entries)
+            if now and times_now and (what := _hidden(periods, times, block, now, times_now)):
+                yield f"{self._path.name} hides {what}. {REBUILD_ADVICE}"
                 return
 
     def _compare_segments(self) -> Iterator[str]:

@@ -9,7 +9,7 @@ from nats_sinks.store.storage import CrossCheck, RawBatch, Span, Storage
 from nats_sinks_file import index
 from nats_sinks_file.catalogue_check import CatalogueCheck
 from nats_sinks_file.cold.check import BucketCheck
-from nats_sinks_file.folder import Folder, segment_at
+from nats_sinks_file.folder import Folder, log_and_first, segment_at
 from nats_sinks_file.index import BLOCK, REBUILD_ADVICE, RUN, RUN_BLOCKS, Index, Progress
 from nats_sinks_file.indexer import matches_log
 from nats_sinks_file.segment_file import COMPRESSED
@@ -37,7 +37,10 @@ class IndexCheck(CrossCheck):
         self._catalogue = CatalogueCheck(folder, span, self._progress)
 
     def batches(self) -> Iterator[RawBatch]:
-        return self._storage.batches(*self._span)
+        for batch in self._storage.batches(*self._span):
+            if (segment := log_and_first(batch.source)) and segment[1] >= self._span.stop:
+                return
+            yield batch
 
     def check(self, batch: RawBatch, at: int, entries: Sequence[Entry]) -> Iterator[str]:
         if entries and at == 0 and batch.first_line == 1:

@@ -22,7 +22,7 @@ from nats_sinks.common import ranges
 from nats_sinks.ledger.tree import HASH_SIZE
 from nats_sinks.records.record import Entry, Notice, Record
 from nats_sinks.store.storage import Subtrees
-from nats_sinks_file import catalogue
+from nats_sinks_file import block_times, catalogue
 from nats_sinks_file.segments import LogFiles
 
 BLOCK_HEIGHT = 8
@@ -43,7 +43,7 @@ _JUMP = 2**20
 _MAX_GROUPS = 2**12
 """Looking up more groups than this costs more than reading their runs."""
 
-VERSION = 4
+VERSION = 5
 SCHEMA = f"""
 CREATE TABLE progress (id INTEGER PRIMARY KEY, size INTEGER NOT NULL, json BLOB NOT NULL, checksum INTEGER NOT NULL);
 CREATE TABLE postings (id INTEGER PRIMARY KEY, words BLOB NOT NULL, checksum INTEGER NOT NULL);
@@ -53,6 +53,7 @@ INSERT INTO removals VALUES (0);
 CREATE TRIGGER count_removals AFTER DELETE ON claims BEGIN UPDATE removals SET claims = claims + 1; END;
 CREATE TABLE subtrees (stop INTEGER PRIMARY KEY, start INTEGER NOT NULL, roots BLOB NOT NULL);
 {catalogue.SCHEMA}
+{block_times.SCHEMA}
 PRAGMA user_version = {VERSION};
 """
 
@@ -252,6 +253,7 @@ class Index:
     def __init__(self, connection: sqlite3.Connection) -> None:
         self._db = connection
         self.catalogue = catalogue.Catalogue(connection)
+        self.times = block_times.BlockTimes(connection)
 
     @staticmethod
     @contextmanager

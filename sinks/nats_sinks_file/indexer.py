@@ -23,6 +23,7 @@ from nats_sinks.store.checks import hash_lines
 from nats_sinks.store.storage import in_parts
 from nats_sinks.store.verdicts import Settled
 from nats_sinks_file import index
+from nats_sinks_file.block_times import Times
 from nats_sinks_file.catalogue import Period
 from nats_sinks_file.folder import Folder
 from nats_sinks_file.index import BLOCK, BLOCK_HEIGHT, BUCKETS, RUN, RUN_BLOCKS, Index, Progress
@@ -173,6 +174,7 @@ class Indexer(Index):
             index.post_entries(self._buckets_for(block), block, group)
             self.done.note_entries(block, group)
             self.catalogue.add_period(block, Period.of(group))
+            self.times.add(block, Times.of(group))
         self.done.count(count_statuses(entries))
 
     def add_records(self, settled: Settled, signed: Signed, size_in_bytes: int) -> None:
@@ -186,6 +188,7 @@ class Indexer(Index):
             self.done.note_messages(block, streams, batch.jetstream_times[part], sequences)
             first, at_ns = commit.first + part.start, signed.stored_at_ns
             self.catalogue.add_period(block, Period(first, first + len(streams) - 1, at_ns, at_ns))
+            self.times.add(block, Times.of_columns(batch.created_times[part], batch.jetstream_times[part], [at_ns]))
         self.done.count(settled.statuses)
         holders = [(entry, claim) for entry, claim in enumerate(batch.claims, commit.first) if claim]
         self._add_claims(
@@ -242,6 +245,7 @@ class Indexer(Index):
                 entries = list(files.entries(block * BLOCK, (block + 1) * BLOCK))
                 index.post_entries(fresh, block, entries)
                 self.catalogue.replace_period(block, Period.of(entries))
+                self.times.replace(block, Times.of(entries))
             places = {block % RUN_BLOCKS for block in changed}
             self._load(run)
             for bucket, words in zip(self._buckets, fresh, strict=True):
@@ -272,6 +276,7 @@ class Indexer(Index):
         values = [(row, words, index.checksum(row, words, size)) for row, words in rows]
         self._db.executemany("INSERT OR REPLACE INTO postings VALUES (?, ?, ?)", values)
         self.catalogue.save_periods()
+        self.times.save()
         self._save_progress(replace(self.done, size=size))
 
     def _save_progress(self, progress: Progress) -> None:

@@ -12,10 +12,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nats_sinks.common import ranges
+from nats_sinks.common.ranges import Range
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks.ledger.commit import Commit
 from nats_sinks.records.record import Ref, count_statuses
-from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Space, Span, Storage, Subtrees, UploadLag
+from nats_sinks.store.storage import (
+    END,
+    EVERYTHING,
+    Arrival,
+    CrossCheck,
+    RawBatch,
+    Space,
+    Span,
+    Storage,
+    Subtrees,
+    UploadLag,
+    Wanted,
+)
 from nats_sinks_file.cold.bucket import Bucket
 from nats_sinks_file.cold.stub import PURGE
 from nats_sinks_file.cold.tier import waiting_segments
@@ -26,6 +39,7 @@ from nats_sinks_file.index import (
     BLOCK,
     BLOCK_HEIGHT,
     REBUILD_ADVICE,
+    RUN,
     Index,
     Progress,
     index_path,
@@ -37,8 +51,16 @@ from nats_sinks_file.segments import LogFiles
 REPLICA_MARK = "replica"
 
 _STATS_FOR_LAG = 100
+_FIRST_LOOK = 16 * RUN
+"""So many entries are looked up at once, and then eight times as many. A first page then costs the same in any log."""
 
 logger = logging.getLogger(__name__)
+
+
+def _in_window(index: Index, blocks: set[int], wanted: Wanted) -> set[int]:
+    if not (blocks and wanted.has_window):
+        return blocks
+    return blocks - index.times.outside(wanted, range(min(blocks), max(blocks) + 1))
 
 
 class FileStorage(Storage):
@@ -206,13 +228,39 @@ class FileStorage(Storage):
         return progress
 
     def candidates(self, field: str, values: Sequence[str], after: Ref | None) -> Iterator[Span]:
-        def blocks(index: Index, progress: Progress, start: int, stop: int) -> Iterator[int]:
-            return (block for value in values for block in index.blocks(value, start, stop))
+        return self.wanted_candidates(field, values, after, Wanted())
+
+    def wanted_candidates(self, field: str, values: Sequence[str], after: Ref | None, wanted: Wanted) -> Iterator[Span]:
+        def blocks(index: Index, progress: Progress, start: int, stop: int) -> set[int]:
+            found = {block for value in values for block in index.blocks(value, start, stop)}
+            return _in_window(index, found, wanted)
 
         for log in self.logs():
             if after is None or log >= after.log:
                 start = after.index + 1 if after and after.log == log else 0
                 yield from self._spans(Span(log, start, END), blocks)
+
+    def narrowed(self, span: Span, wanted: Wanted) -> Iterable[Span]:
+        def blocks(index: Index, progress: Progress, start: int, stop: int) -> set[int]:
+            return _in_window(index, set(range(start // BLOCK, -(-stop // BLOCK))), wanted)
+
+        return self._spans(span, blocks) if wanted.has_window else [span]
+
+    def times(self, wanted: Wanted) -> list[tuple[int, int]]:
+        found = []
+        for log in self.logs():
+            with self.faults(), suppress(sqlite3.Error), self._index(log) as index:
+                self._progress(index, log)
+                found += index.times.within(wanted)
+        return found
+
+    def notice_candidates_backwards(self, kinds: Sequence[str]) -> Iterator[Span]:
+        for log in reversed(self.logs()):
+            stop, size = head.size if (head := self.head(log)) else 0, _FIRST_LOOK
+            while stop:
+                start = max(0, stop - size)
+                yield from reversed(list(self.notice_candidates(kinds, Span(log, start, stop))))
+                stop, size = start, 8 * size
 
     def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
         def blocks(index: Index, progress: Progress, start: int, stop: int) -> Iterator[int]:
@@ -235,7 +283,8 @@ class FileStorage(Storage):
         with self.faults():
             for log in self.logs():
                 size = head.size if (head := self.head(log)) else 0
-                for _, start, stop in self._spans(Span(log, 0, size), blocks):
+                # At one look, since `blocks` goes by sequence and not by place.
+                for _, start, stop in self._spans(Span(log, 0, size), blocks, END):
                     for each in self._files(log, stop).deliveries(start, stop):
                         if each.stream == stream and first <= each.sequence <= last and not each.is_replay:
                             yield Arrival(log, each.log_index, each.sequence, each.latest_ns)
@@ -246,34 +295,41 @@ class FileStorage(Storage):
                 return each.earliest_ns, each.latest_ns
         return arrival.jetstream_at_ns, arrival.jetstream_at_ns
 
-    def stored_before(self, log: str, time_ns: int) -> list[Span]:
+    def stored_before(self, log: str, time_ns: int, among: Sequence[Range] = EVERYTHING) -> list[Span]:
         with self.faults():
             try:
                 with self._index(log) as index:
                     indexed = self._progress(index, log).size
-                    found = index.catalogue.stored_before(max(-END, min(time_ns, END)))
+                    blocks = ranges.merge((first // BLOCK, min(last, indexed) // BLOCK) for first, last in among)
+                    found = index.catalogue.stored_before(max(-END, min(time_ns, END)), blocks)
             except sqlite3.Error as error:
                 self._warn_of_index(log, error)
                 return [Span(log, 0, END)]
             size = head.size if (head := self.head(log)) else 0
         return [Span(log, first, last + 1) for first, last in ranges.merge([*found, (indexed, size - 1)])]
 
-    def _spans(self, within: Span, find: Callable[[Index, Progress, int, int], Iterable[int]]) -> Iterator[Span]:
+    def _spans(
+        self, within: Span, find: Callable[[Index, Progress, int, int], Iterable[int]], size: int = _FIRST_LOOK
+    ) -> Iterator[Span]:
         """Yield the blocks that `find` names, and then whatever the index does not cover."""
         log, start, stop = within
-        blocks: set[int] = set()
-        with self.faults():
-            try:
-                with self._index(log) as index:
-                    progress = self._progress(index, log)
-                    indexed = min(stop, progress.size)
-                    blocks = set(find(index, progress, start, indexed))
-            except sqlite3.Error as error:
-                self._warn_of_index(log, error)
-                indexed = 0
-        found = [(block * BLOCK, (block + 1) * BLOCK - 1) for block in blocks]
-        for first, last in ranges.within([*found, (indexed, END - 1)], [(start, stop - 1)]):
-            yield Span(log, first, last + 1)
+        while start < stop:
+            end, blocks = min(stop, start - start % RUN + size), set[int]()
+            with self.faults():
+                try:
+                    with self._index(log) as index:
+                        progress = self._progress(index, log)
+                        indexed = min(end, progress.size)
+                        blocks = set(find(index, progress, start, indexed))
+                except sqlite3.Error as error:
+                    self._warn_of_index(log, error)
+                    indexed = 0
+            if indexed < end:
+                end = stop
+            found = [(block * BLOCK, (block + 1) * BLOCK - 1) for block in blocks]
+            for first, last in ranges.within([*found, (indexed, END - 1)], [(start, end - 1)]):
+                yield Span(log, first, last + 1)
+            start, size = end, 8 * size
 
     def _warn_of_index(self, log: str, error: sqlite3.Error) -> None:
         if log not in self._warned and not self.folder.is_bucket_alone():
@@ -304,6 +360,18 @@ class FileStorage(Storage):
     def cross_check(self, span: Span) -> CrossCheck:
         with self.faults():
             return IndexCheck(self, self.folder, span)
+
+    def seams(self, span: Span, step: int) -> Iterator[int]:
+        """Only where a segment begins: a search within a forged one could pass over lines."""
+        with self.faults():
+            firsts, last = self._files(span.log).firsts, span.start
+        for first in firsts:
+            if last + step <= first < span.stop:
+                yield (last := first)
+
+    def close(self) -> None:
+        if self.folder.bucket:
+            self.folder.bucket.disconnect()
 
     def strays(self) -> list[str]:
         with self.faults():

@@ -112,6 +112,8 @@ def in_tablespace(tablespace: str | None) -> str:
 class Dialect(ABC):
     read_privilege: ClassVar[str]
     make_partitions: ClassVar[type["Partitions"]]
+    survives_fork = True
+    """Whether the driver can connect in a forked process."""
 
     def __init__(self, options: Any) -> None:
         self.options = options

@@ -63,6 +63,7 @@ class OracleDialect(Dialect):
         super().__init__(options)
         self.login = Login(options, self.describe())
         self.advice_given: set[str] = set()
+        self.survives_fork = not options.thick_mode  # The client library has threads of its own.
 
     def describe(self) -> str:
         return f"Oracle {' '.join(self.options.dsn.split())}"

@@ -75,11 +75,10 @@ class Statements:
             "ORDER BY FIRST_INDEX DESC FETCH FIRST 1 ROWS ONLY"
         )
         self.first_commit = f"SELECT MIN(FIRST_INDEX) FROM {commits} WHERE LOG_ID = ?"
-        self.outer_batches = [
-            f"SELECT FIRST_INDEX, TREE_SIZE FROM {commits} WHERE LOG_ID = ? AND NOTICE_KIND IS NULL "
-            f"AND NOTICE_JSON IS NULL ORDER BY FIRST_INDEX {direction} FETCH FIRST 1 ROWS ONLY"
-            for direction in ("ASC", "DESC")
-        ]
+        self.count_notices = (
+            f"SELECT COUNT(*) FROM {commits} WHERE LOG_ID = ? AND FIRST_INDEX >= ? AND FIRST_INDEX < ? "
+            "AND NOTICE_JSON IS NOT NULL"
+        )
         self.count_rows = f"SELECT COUNT(*) FROM {events} WHERE LOG_ID = ? AND LOG_INDEX >= ? AND LOG_INDEX < ?"
         self.last_row = f"SELECT MAX(LOG_INDEX) FROM {events} WHERE LOG_ID = ?"
         self.record_time = f"SELECT STORED_AT_EPOCH_NS FROM {events} WHERE LOG_ID = ? AND LOG_INDEX = ?"
@@ -182,7 +181,6 @@ class Statements:
     def fixed(self, *, partitioned: bool) -> list[tuple[str, str]]:
         """Return, each with its name, the statements of that layout whose text depends on nothing else."""
         texts = [(name, sql) for name, sql in vars(self).items() if isinstance(sql, str) and name[0] != "_"]
-        texts += [("outer_batches", sql) for sql in self.outer_batches]
         texts += [("extents", sql) for extent in self.extents.values() for sql in extent]
         if partitioned:
             return [(name, sql) for name, sql in texts if sql != self.erase_event]
@@ -202,6 +200,15 @@ class Statements:
             f"SELECT {block} FROM {self._events} e WHERE e.LOG_ID = ? AND e.LOG_INDEX >= ? AND e.LOG_INDEX < ? "
             f"AND NOT {condition} GROUP BY {block} HAVING COUNT(*) = {1 << SUBTREE_HEIGHT}"
         ), binds
+
+    def last_notices(self, sparse: Container[str]) -> str:
+        """Return the query for the last page of one kind of notice, backwards. Binds: the kind."""
+        dialect, table = self._dialect, self._dialect.schema.commits
+        [index] = (index for index in table.indexes if index.purpose == "lookup")
+        selected = ", ".join(dialect.lookup_order(table, index, sparse=False))
+        order = dialect.lookup_order(table, index, sparse=dialect.schema.index_name(index) in sparse)
+        query = f"SELECT {selected} FROM {table.name} WHERE NOTICE_KIND = ? AND {order[0]} >= 0"
+        return dialect.first_rows(f"{query} ORDER BY {' DESC, '.join(order)} DESC", PAGE)
 
     def lookup(self, column: str, sparse: Container[str], wanted: Wanted | None = None) -> tuple[str, list[object]]:
         """Return the query for a page of the lookup index that begins with this column.

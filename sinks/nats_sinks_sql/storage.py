@@ -11,12 +11,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from nats_sinks.common import ranges
+from nats_sinks.common.ranges import Range
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import CustodyError, StoreUnavailable
 from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.records.record import Ref, Tombstone
 from nats_sinks.store.chain import LOG_ID_PATTERN
-from nats_sinks.store.storage import END, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees, Wanted
+from nats_sinks.store.storage import END, EVERYTHING, Arrival, CrossCheck, RawBatch, Span, Storage, Subtrees, Wanted
 from nats_sinks_sql import zones
 from nats_sinks_sql.dialect import Dialect, NoPartition, Session, Step
 from nats_sinks_sql.erased import Erased
@@ -27,6 +28,9 @@ from nats_sinks_sql.statements import COMMITS_PAGE, PAGE, Statements
 _SEQUENCES_AT_ONCE = 50_000
 _ERASE_ROWS = 2000
 _FETCH_BYTES = 4 * 2**20
+_COUNTED_AT_EACH_END = 2**16
+"""Counting so many rows takes milliseconds. Counting all would take as long as the log is."""
+_MAX_JOINED = 4096
 
 
 class _Position(NamedTuple):
@@ -170,13 +174,20 @@ class SqlStorage(Storage):
         return [line for _, line in numbered]
 
     def absent(self, log: str) -> list[str]:
-        """Look at both ends, where a DELETE by age or a TRUNCATE shows. A hole between them takes a full read."""
+        """Count the rows near both ends, where a DELETE by age or a TRUNCATE shows. In a short log, that is all."""
         [(first,)] = self.select(self.sql.first_commit, log)
         parts = [f"its entries 0-{first - 1}"] if first else []
-        for start, stop in sorted({tuple(row) for sql in self.sql.outer_batches for row in self.select(sql, log)}):
-            [(count,)] = self.select(self.sql.count_rows, log, start, stop)
-            if count + ranges.count(self.erased.indexes(Span(log, start, stop))) < stop - start:
-                parts.append(f"rows among its entries {start}-{stop - 1}, and perhaps more. Put them back")
+        first, size = first or 0, head.size if (head := self.head(log)) else 0
+        ends = [(first, first + _COUNTED_AT_EACH_END - 1), (size - _COUNTED_AT_EACH_END, size - 1)]
+        for start, last in ranges.within(ends, [(first, size - 1)]):
+            span = Span(log, start, last + 1)
+            [(rows,)], [(notices,)] = (
+                self.select(self.sql.count_rows, *span),
+                self.select(self.sql.count_notices, *span),
+            )
+            # The tombstones last: a record's row goes only once its tombstone is there.
+            if (lacking := span.stop - start - rows - notices - ranges.count(self.erased.indexes(span))) > 0:
+                parts.append(f"rows among its entries {start}-{last}, at least {lacking:,}. Put them back")
         return parts
 
     # Writing, for the Log and the Replica
@@ -233,14 +244,24 @@ class SqlStorage(Storage):
     def narrowed(self, span: Span, wanted: Wanted) -> Iterable[Span]:
         return self.zones.narrowed(span, wanted) if wanted.has_window or wanted.metadata_texts else [span]
 
-    def stored_before(self, log: str, time_ns: int) -> list[Span]:
+    def times(self, wanted: Wanted) -> list[tuple[int, int]]:
+        return [each for log in self.logs() for each in self.zones.times(log, wanted)]
+
+    def stored_before(self, log: str, time_ns: int, among: Sequence[Range] = EVERYTHING) -> list[Span]:
         return self.zones.stored_before(log, time_ns)
 
     def notice_candidates(self, kinds: Sequence[str], within: Span | None = None) -> Iterator[Span]:
         if within is None:
-            return _spans([self._pages("NOTICE_KIND", (kind,), _START) for kind in kinds])
+            return _each_alone([self._pages("NOTICE_KIND", (kind,), _START) for kind in kinds])
         found = (index for index, kind in self.select(self.sql.notices_within, *within) if kind in kinds)
         return (Span(within.log, index, index + 1) for index in sorted(found))
+
+    def notice_candidates_backwards(self, kinds: Sequence[str]) -> Iterator[Span]:
+        sql = self.sql.last_notices(self._sparse())
+        last = sorted((_Position(*row) for kind in kinds for row in self.select(sql, kind)), reverse=True)[:PAGE]
+        yield from (Span(log, index, index + 1) for _, log, index in last)
+        if len(last) == PAGE:  # All of those were damaged.
+            yield from super().notice_candidates_backwards(kinds)
 
     def arrivals(self, stream: str, first: int, last: int) -> Iterator[Arrival]:
         yield from self._arrivals_in_events(stream, first, last)
@@ -263,13 +284,16 @@ class SqlStorage(Storage):
                 return _Position(stored_at_ns, after.log, after.index)
         raise CustodyError(f"The record {after} is not in the store, or is erased. Start from the first page.")
 
-    def _pages(
-        self, column: str, binds: tuple[object, ...], after: _Position, wanted: Wanted | None = None, last_ns: int = END
-    ) -> Iterator[_Position]:
+    def _sparse(self) -> set[str]:
         if self._sparse_indexes is None:
             with self._faults():
                 self._sparse_indexes = self.session.sparse_indexes()
-        sql, more = self.sql.lookup(column, self._sparse_indexes, wanted)
+        return self._sparse_indexes
+
+    def _pages(
+        self, column: str, binds: tuple[object, ...], after: _Position, wanted: Wanted | None = None, last_ns: int = END
+    ) -> Iterator[_Position]:
+        sql, more = self.sql.lookup(column, self._sparse(), wanted)
         narrowing = [last_ns, *more] if wanted else []
         while True:
             at, log, index = after
@@ -301,6 +325,12 @@ class SqlStorage(Storage):
 
         return ColumnCheck(self, span)
 
+    def seams(self, span: Span, step: int) -> list[int]:
+        if not self.dialect.survives_fork:
+            return []
+        commits = (self.commit_before(span.log, index) for index in range(span.start + step, span.stop, step))
+        return sorted({commit.size for commit in commits if commit and commit.size > span.start})
+
     def strays(self) -> list[str]:
         found = []
         for table in (each.name for each in self.dialect.schema.tables(partitioned=self.is_partitioned)[:-1]):
@@ -318,6 +348,21 @@ class SqlStorage(Storage):
 
 
 def _spans(searches: list[Iterator[_Position]]) -> Iterator[Span]:
+    """Join neighbours: few at first, since a page may need no more."""
+    joined, most = None, PAGE // 2
+    for span in _each_alone(searches):
+        if joined and (joined.log, joined.stop) == (span.log, span.start) and joined.stop - joined.start < most:
+            joined = Span(span.log, joined.start, span.stop)
+            continue
+        if joined:
+            yield joined
+            most = min(_MAX_JOINED, max(most, 2 * (joined.stop - joined.start)))
+        joined = span
+    if joined:
+        yield joined
+
+
+def _each_alone(searches: list[Iterator[_Position]]) -> Iterator[Span]:
     for position, _ in groupby(heapq.merge(*searches)):
         yield Span(position.log, position.log_index, position.log_index + 1)
 

@@ -136,17 +136,25 @@ class Zones:
         zones = (zone for zone, tally in self._all(log) if (tally or self.measure(log, zone)).live_from_ns <= time_ns)
         return [Span(log, first * SIZE, (last + 1) * SIZE) for first, last in ranges.from_numbers(zones)]
 
+    def _in_window(self, log: str, wanted: Wanted) -> list[Tally] | None:
+        zones = list(self._all(log))
+        if sum(tally is None for _, tally in zones) > 2:
+            return None
+        return [tally for zone, saved in zones if (tally := saved or self.measure(log, zone)).overlaps(wanted)]
+
     def stored_between(self, wanted: Wanted) -> tuple[int, int] | None:
         """Return when the records of a window were stored. None if finding that out would take long."""
         earliest, latest = END, -1
         for log in self._storage.logs():
-            zones = list(self._all(log))
-            if sum(tally is None for _, tally in zones) > 2:
+            if (tallies := self._in_window(log, wanted)) is None:
                 return None
-            for zone, saved in zones:
-                if (tally := saved or self.measure(log, zone)).overlaps(wanted):
-                    earliest, latest = min(earliest, tally.times["stored"][0]), max(latest, tally.times["stored"][1])
+            for tally in tallies:
+                earliest, latest = min(earliest, tally.times["stored"][0]), max(latest, tally.times["stored"][1])
         return earliest, latest
+
+    def times(self, log: str, wanted: Wanted) -> list[tuple[int, int]]:
+        """Return the earliest and latest time of each zone in the window, unless finding that out would take long."""
+        return [tally.times[wanted.clock] for tally in self._in_window(log, wanted) or ()]
 
     def narrowed(self, span: Span, wanted: Wanted) -> Iterator[Span]:
         """Leave out only blocks whose every row is there and is not wanted, so that a deleted row is still missed."""
@@ -165,7 +173,9 @@ class Zones:
             yield from (Span(log, first, last + 1) for first, last in ranges.holes(start, stop - 1, unwanted))
 
     def faults(self, span: Span) -> Iterator[str]:
-        for zone in self.saved(span.log, span.start // SIZE, min(span.stop // SIZE, 10**11)):
+        """Check the zones that end in the span."""
+        first, last = span.start // SIZE, min(span.stop // SIZE - 1, 10**11)
+        for zone in self.saved(span.log, first, last) if first <= last else ():
             # Twice, since an erasure may come between the two reads.
             if not any(self._is_right(span.log, zone) for _ in range(2)):
                 yield (

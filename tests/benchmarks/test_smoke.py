@@ -27,6 +27,13 @@ def test_a_tiny_run_prints_its_table_and_leaves_nothing(tmp_path, command, shown
 
 
 @pytest.mark.long
+def test_the_cliffs_benchmark_runs_on_every_axis(tmp_path):
+    result = CliRunner().invoke(main, ["cliffs", "--scale=0.01", f"--scratch={tmp_path}"])
+    assert result.exit_code == 0, result.output
+    assert result.stdout.count("RSS / smaller store") == 7
+
+
+@pytest.mark.long
 def test_the_scale_benchmark_keeps_its_stores_and_uses_them_again(tmp_path):
     arguments = ["scale", "--records=0", "--segments=2", "--rounds=1", f"--keep={tmp_path}"]
     first, second = (CliRunner().invoke(main, arguments) for _ in range(2))

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 from benchmarks.process import children
-from nats_sinks.daemon.workers import usable_cores
+from nats_sinks.common.cores import usable_cores
 from tests.consumer.helpers import bad
 from tests.operations.helpers import patched
 from tests.support.site import message, numbered, wait_for

@@ -95,7 +95,7 @@ def test_the_figures_equal_those_of_a_set_of_numbers(spans):
         late += first + more < max(seen, default=0)
         seen |= numbers
     absent = set(range(min(seen), max(seen))) - seen
-    [found] = producers.summary()
+    [found] = producers.summary().listed
     assert found["gaps"] == ranges.from_numbers(absent)
     assert found["watermark_sequence"] == min(absent, default=max(seen) + 1) - 1
     assert (found["overlaps"], found["overlapping_sequences"]) == (sum(map(bool, shared)), sum(shared))

@@ -115,7 +115,7 @@ def test_history_loses_no_message_and_does_not_grow_with_them(record):
     history = History()
     tracemalloc.start()
     for n in range(20_000):
-        history.add(record(n * 7919 % 20_000 * n, 1))
+        history.add([record(n * 7919 % 20_000 * n, 1)])
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 300_000 and 10 < len(history.in_order()) <= MAX_PERIODS
@@ -125,7 +125,7 @@ def test_history_loses_no_message_and_does_not_grow_with_them(record):
 def test_delays_are_within_nine_percent_and_leave_out_clocks_that_are_ahead(record):
     history = History()
     for delay in [*range(1, 101), -5]:
-        history.add(record(1000, delay))
+        history.add([record(1000, delay)])
     overall = history.overall()
     assert 50 <= overall.delay_seconds(0.5) <= 54.6 and 95 <= overall.delay_seconds(0.95) <= 103.7
     assert history.ahead == 1
@@ -134,7 +134,7 @@ def test_delays_are_within_nine_percent_and_leave_out_clocks_that_are_ahead(reco
 def test_marks_stand_where_their_axes_say_and_a_silence_breaks_the_line(record):
     history = History()
     for at, delay in [(0, 1), (0, 1), (1, 1), (3, 20)]:
-        history.add(record(at, delay))
+        history.add([record(at, delay)])
     volume, freshness = charts.volume(history), charts.freshness(history)
     heights = {label: y for y, label in volume.y_ticks}
     assert [bar.y for bar in volume.bars] == [heights["2"], heights["1"], heights["1"]]

@@ -2,31 +2,33 @@
 
 import time
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from nats_sinks.audit.coverage import coverage
+from nats_sinks.audit.coverage import open_census
 from nats_sinks.audit.keys import ReaderKeys
 from nats_sinks.audit.lineage import redacted
+from nats_sinks.audit.report.counting import MessageCounts
 from nats_sinks.audit.report.graph import lay_out
 from nats_sinks.audit.report.history import History
 from nats_sinks.audit.report.markings import Markings
 from nats_sinks.audit.report.wording import moment
 from nats_sinks.audit.retention.book import Book, by_id
 from nats_sinks.audit.retention.holds import Hold
-from nats_sinks.audit.retention.plan import Fate, Judge
+from nats_sinks.audit.retention.plan import Judge
 from nats_sinks.audit.search import DAMAGED_CONTENT, Search, records_of
 from nats_sinks.audit.selection import Selection, without_values
 from nats_sinks.audit.series import has_findings
 from nats_sinks.audit.trace import Tracer
-from nats_sinks.audit.verify import Verification
+from nats_sinks.audit.verify import Verification, verify
+from nats_sinks.audit.witnessing.check import WitnessCheck
 from nats_sinks.config.model import Config
 from nats_sinks.errors import CustodyError, StoreUnavailable
-from nats_sinks.records.record import Record, Tombstone
+from nats_sinks.ledger.attestation import Attester
 from nats_sinks.store import receipts
 from nats_sinks.store.digest_key import is_stores_key
 from nats_sinks.store.reader import Reader
@@ -56,6 +58,8 @@ class Facts:
     """The stores that are left out, each with why."""
     unreadable: list[str] = field(default_factory=list)
     """Why a part is left out."""
+    unexplained: Exception | None = None
+    """An error that only damage would explain."""
 
     @property
     def intact(self) -> bool:
@@ -75,18 +79,18 @@ def _despite_damage(facts: Facts, part: str) -> Iterator[None]:
         raise
     except CustodyError as error:
         facts.unreadable.append(f"{part} could not be read. {error}")
-    except DAMAGED_CONTENT:
-        if facts.verification.ok:
-            raise
+    except DAMAGED_CONTENT as error:
+        facts.unexplained = error
         facts.unreadable.append(f"{part} could not be read, since an entry is damaged.")
 
 
 def gather(
     config: Config,
     store: Store,
-    verification: Verification,
     *,
     keys: ReaderKeys,
+    checkpoints: Sequence[str] = (),
+    required: Sequence[Attester] = (),
     selection: Selection | None = None,
     offline: bool = False,
     show_values: bool = False,
@@ -96,14 +100,14 @@ def gather(
     about = f"{streams}, store {config.store_name}" if config.whole is not config else streams
     if config.is_made_up:
         about = Path(store.describe()).name
-    facts = Facts(about, time.time_ns(), show_values, verification, Markings(config), out_of_reach=store.out_of_reach)
+    facts = Facts(about, time.time_ns(), show_values, Verification(), Markings(config), out_of_reach=store.out_of_reach)
     books: dict[str, Book] = {}
     judges: dict[str, Judge] = {}
     erasures = Counter[tuple[str, str]]()
     for member in store.members:
         with _despite_damage(facts, "Holds and receipts"), member.reader() as reader:
             book = Book(keys.digest_key)
-            book.look_up(reader)  # `verify` has just checked the index.
+            book.look_up(reader)  # `verify` is about to check the index.
             book.look_up_letters(reader, config)
             book.add_saved_copies(member)
             book.add_shared(member)
@@ -119,25 +123,37 @@ def gather(
     facts.holds = sorted(holds, key=lambda hold: hold["state"] != "active")
     facts.erasures = sorted(((day, grounds, count) for (day, grounds), count in erasures.items()), reverse=True)
 
-    def count(log: str, entry: Record | Tombstone) -> None:
-        facts.history.add(entry)
-        if type(entry) is Record:
-            facts.markings.add(entry.classification)
-        if log in judges and type(entry) is Record and judges[log].by_rules(log, entry).fate is Fate.ERASE:
-            facts.overdue += 1
+    with ExitStack() as stack:
+        counts = None
+        with _despite_damage(facts, "Coverage"):
+            census = stack.enter_context(open_census(config, store, keys, offline=offline))
+            counts = MessageCounts(config, census, judges)
+        witness_checks = [WitnessCheck(member, required) for member in store.members]
+        facts.verification = verify(store, progress=progress, checkpoints=checkpoints, counting=counts)
+        for check in witness_checks:
+            check.add_to(facts.verification)
+        if counts:
+            _finish_counting(facts, counts, progress)
+    if selection:
+        with _despite_damage(facts, "The timeline"), store.reader() as reader:
+            facts.lineage = _lineage(config, Search(reader, keys), selection, show_values)
+    if facts.unexplained and facts.verification.ok:
+        raise facts.unexplained
+    return facts
 
+
+def _finish_counting(facts: Facts, counts: MessageCounts, progress: Callable[[int], None]) -> None:
     with _despite_damage(facts, "Coverage"):
-        facts.coverage = coverage(
-            config, store, keys=keys, offline=offline, show_values=show_values, progress=progress, also=count
-        )
+        try:
+            if counts.must_read_again or not facts.verification.ok:
+                counts.read_again(progress)
+        finally:  # The markings of what could be read still belong on the page.
+            facts.history, facts.markings, facts.overdue = counts.history, counts.markings, counts.overdue
+        facts.coverage = counts.census.result(show_values=facts.show_values)
         for loss in facts.coverage["losses"]:
             facts.history.reach(loss["after_ns"])
             facts.history.reach(loss["before_ns"])
         facts.coverage["producers"].sort(key=lambda each: not has_findings(each))
-    if selection:
-        with _despite_damage(facts, "The timeline"), store.reader() as reader:
-            facts.lineage = _lineage(config, Search(reader, keys), selection, show_values)
-    return facts
 
 
 def _hold(hold: Hold, now_ns: int, show_values: bool, stores: list[str]) -> dict[str, Any]:

@@ -1,6 +1,8 @@
 """Volume and delay over time, in memory that does not grow with the records."""
 
+from bisect import bisect_left, bisect_right
 from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from math import ceil, log2
 
@@ -17,6 +19,10 @@ _WIDTHS = (
     *(n * _DAY for n in (1, 7, 28, 364, 3640)),
 )
 _STEPS_PER_DOUBLING = 8
+
+
+def _step_of(delay_ns: int) -> int:
+    return ceil(log2(max(min(delay_ns, 2**65) / 1e6, 1)) * _STEPS_PER_DOUBLING)
 
 
 @dataclass
@@ -57,18 +63,43 @@ class History:
                 self._widen()
         return self.periods[at_ns // 10**9 // self.width * self.width]
 
-    def add(self, entry: Record | Tombstone) -> None:
-        if not 0 <= entry.jetstream_at_ns < 2**63:  # An edited line.
+    def add(self, messages: Sequence[Record | Tombstone]) -> None:
+        if not (times := [each.jetstream_at_ns for each in messages]):
             return
-        period = self.reach(entry.jetstream_at_ns)
-        period.statuses[entry.status] += 1
+        earliest, latest = min(times), max(times)
+        if earliest >= 0 and latest < 2**63:
+            self.reach(earliest)  # Both first, as either may widen the periods.
+            if self.reach(latest) is self.reach(earliest):
+                self._add_to(self.reach(latest), messages)
+                return
+        if len(messages) > 1:  # Else it is an edited line.
+            self.add(messages[: len(messages) // 2])
+            self.add(messages[len(messages) // 2 :])
+
+    def _add_to(self, period: Period, messages: Sequence[Record | Tombstone]) -> None:
+        period.statuses.update([each.status for each in messages])
         # A replay's store time says when someone fixed a fault, not how fresh the data was.
-        if type(entry) is Record and entry.status == "stored" and not entry.replay_of:
-            delay_ns = entry.stored_at_ns - created_at_ns(entry)
-            if delay_ns < 0:
-                self.ahead += 1
-            elif delay_ns < 2**64:
-                period.delays[ceil(log2(max(delay_ns / 1e6, 1)) * _STEPS_PER_DOUBLING)] += 1
+        delays = sorted(
+            [
+                each.stored_at_ns - created_at_ns(each)
+                for each in messages
+                if type(each) is Record and each.status == "stored" and not each.replay_of
+            ]
+        )
+        start = bisect_left(delays, 0)
+        self.ahead += start
+        while start < len(delays) and delays[start] < 2**64:
+            stop = bisect_right(delays, step := _step_of(delays[start]), start, key=_step_of)
+            period.delays[step] += stop - start
+            start = stop
+
+    def take(self, other: "History") -> None:
+        if other.periods:
+            self.reach(other.first_ns)
+            self.reach(other.last_ns)
+        for start, period in other.periods.items():
+            self.periods[start // self.width * self.width].take(period)
+        self.ahead += other.ahead
 
     def _widen(self) -> None:
         self.width = _WIDTHS[_WIDTHS.index(self.width) + 1]

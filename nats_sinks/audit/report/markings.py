@@ -17,13 +17,13 @@ class Markings:
         self.not_listed = 0
         """Records with further unranked markings, of which a publisher can make any number."""
 
-    def add(self, marking: str | None) -> None:
+    def add(self, marking: str | None, count: int = 1) -> None:
         if marking not in self._seen and (name := self._name(marking)) and name.casefold() not in self._order:
             if len(self._unranked) == _MAX_UNRANKED:
-                self.not_listed += 1
+                self.not_listed += count
                 return
             self._unranked.add(name)
-        self._seen[marking if marking in self._seen else self._name(marking)] += 1
+        self._seen[marking if marking in self._seen else self._name(marking)] += count
 
     def _name(self, marking: str | None) -> str | None:
         name = (marking or "").strip()

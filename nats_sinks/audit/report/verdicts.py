@@ -69,7 +69,7 @@ def _missing(facts: Facts) -> Answer:
         also += f" {counted(waiting, 'message is', 'messages are')} in the stream and not yet stored."
     if found["unknown"]:
         also += f" The fate of {counted(found['unknown'], 'message')} is unknown."
-    if gappy := sum(bool(each["gap_count"] or each["missed_intervals"]) for each in found["producers"]):
+    if gappy := found["producers_with_gaps"]:
         also += f" There are gaps in the data of {counted(gappy, 'producer')}."
     if found["losses"]:
         answer = f"{counted(found['loss_count'], 'loss was', 'losses were')} accepted"

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
+from itertools import chain
 from typing import Any, NamedTuple
 
 from nats_sinks.audit.followers import followed_size
@@ -84,9 +85,9 @@ class Judge:
 
     def judge_all(self, within: Span | None = None) -> Iterator[Judged]:
         """Yield, in log order, every record; under a request, those that it means or may mean."""
-        for log, line, entry in (
-            self._search.interleaved([within]) if within else self._search.in_log_order(Selection())
-        ):
+        search = self._search
+        rows = chain.from_iterable(search.interleaved([within])) if within else search.in_log_order(Selection())
+        for log, line, entry in rows:
             if type(entry) is Record:
                 rule, fate = self.on_request(log, entry, self._request) if self._request else self.by_rules(log, entry)
                 if fate:

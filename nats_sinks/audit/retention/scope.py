@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from decimal import Context, Decimal
 from functools import cached_property
-from typing import Any
+from typing import Any, get_args
 
 from nats_sinks.admission.contents import Contents
 from nats_sinks.admission.context import EVENT_IDS, header_value
@@ -14,7 +14,8 @@ from nats_sinks.admission.lineage import BUILT_IN_FIELDS, FIXED_FIELDS
 from nats_sinks.audit.keys import Locked, ReaderKeys
 from nats_sinks.audit.matching import field_path, plain_values
 from nats_sinks.audit.probe import as_text
-from nats_sinks.audit.selection import MARKINGS, Selection, lineage_field
+from nats_sinks.audit.retention.sieves import SubjectSieve, TextSieve, ValueSieve, WindowSieve, as_bits, numbers_in
+from nats_sinks.audit.selection import MARKINGS, Clock, Selection, lineage_field
 from nats_sinks.common import subjects
 from nats_sinks.common.memo import Memo
 from nats_sinks.common.strictjson import decode_objects
@@ -54,6 +55,10 @@ def _leaves(value: Any) -> Iterator[str]:
 
 def _unescaped(escapes: re.Match[str]) -> str:
     return bytes.fromhex(escapes[0].replace("\\u", "")).decode("utf-16-be", "ignore")
+
+
+def _is_time_unclear(scope: Selection, record: Record) -> bool:
+    return scope.clock == "created" and not _UNCLEAR_TIME.isdisjoint(record.flags)
 
 
 class _Reading:
@@ -152,39 +157,65 @@ class _Condition:
     def __init__(self, path: str, values: Sequence[str]) -> None:
         self.path = path
         self.values = set(map(_loose, values))
-        self._texts = set(filter(None, map(_folded, values)))
+        self.texts = set(filter(None, map(_folded, values)))
         # People write a pattern where an exact subject is expected.
-        self.patterns = [text for text in self._texts if path == "subject" and not subjects.is_literal(text)]
+        self.patterns = [text for text in self.texts if path == "subject" and not subjects.is_literal(text)]
 
     def is_met(self, reading: _Reading, subject: str) -> bool:
         if reading.could_be_anything or not self.values.isdisjoint(reading.values):
             return True
         if any(subjects.matches(pattern, subject) for pattern in self.patterns):
             return True
-        return reading.is_unclear and any(text in reading.text for text in self._texts)
+        return reading.is_unclear and any(text in reading.text for text in self.texts)
+
+
+class _PathSieve:
+    """The scopes whose condition on one path a record may meet."""
+
+    def __init__(self) -> None:
+        self.all = 0
+        self._values, self._texts, self._patterns = ValueSieve(), TextSieve(), SubjectSieve()
+
+    def add(self, condition: _Condition, number: int) -> None:
+        self.all |= 1 << number
+        for value in condition.values:
+            self._values.add(value, number)
+        for text in condition.texts:
+            self._texts.add(text, number)
+        for pattern in condition.patterns:
+            self._patterns.add(pattern, number)
+
+    def may_meet(self, reading: _Reading, subject: str) -> int:
+        if reading.could_be_anything:
+            return self.all
+        found = self._values.having(reading.values) | self._patterns.taking(subject)
+        return found | self._texts.within(reading.text) if reading.is_unclear else found
 
 
 class Scopes:
-    """Several scopes, arranged so that the time to judge a readable record does not grow with their number."""
+    """Several scopes, arranged so that the time to judge a record grows only with the paths that they test."""
 
     def __init__(self, scopes: Iterable[Selection], keys: ReaderKeys) -> None:
         self._scopes, self._keys = list(scopes), keys
         self._conditions = [
             [_Condition(path, values) for path, values in scope.where.items() if values] for scope in self._scopes
         ]
-        self._unkeyed: list[int] = []
-        self._by_value: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for number, conditions in enumerate(self._conditions):
-            # Each scope is filed under one condition. Many may share a marking, so another is the better one.
-            exact = [each for each in conditions if not each.patterns]
-            if key := min(exact, key=lambda each: each.path in (*MARKINGS, "status", "tenant", "region"), default=None):
-                for value in key.values:
-                    self._by_value[key.path][value].append(number)
-            else:
-                self._unkeyed.append(number)
-        self._unkeyed_for = Memo[str, list[int]](
-            lambda subject: [number for number in self._unkeyed if self._takes_subject(number, subject)]
-        )
+        self._paths: defaultdict[str, _PathSieve] = defaultdict(_PathSieve)
+        patterns = SubjectSieve()
+        for number, scope in enumerate(self._scopes):
+            for condition in self._conditions[number]:
+                self._paths[condition.path].add(condition, number)
+            for pattern in scope.subjects:
+                patterns.add(pattern.casefold(), number)
+        for_any_subject = as_bits(number for number, scope in enumerate(self._scopes) if not scope.subjects)
+        self._for_subject = Memo[str, int](lambda subject: for_any_subject | patterns.taking(subject))
+        self._windows = [
+            (Selection(clock=clock), sieve) for clock in get_args(Clock) if (sieve := self._window_sieve(clock)).all
+        ]
+
+    def _window_sieve(self, clock: Clock) -> WindowSieve:
+        windows = {n: (each.since_ns, each.until_ns) for n, each in enumerate(self._scopes) if each.clock == clock}
+        return WindowSieve({number: window for number, window in windows.items() if window != (None, None)})
 
     def covering(self, record: Record) -> Iterator[int]:
         """Yield the position of each scope that covers the record."""
@@ -195,28 +226,29 @@ class Scopes:
         """Yield the position of each scope that covers the record, and whether the record was too unclear to tell."""
         if not self._scopes:
             return
-        contents, subject = self._keys.contents(record), record.subject.casefold()
+        subject = record.subject.casefold()
+        candidates = self._for_subject[subject]
+        for by_clock, windows in self._windows:
+            if not _is_time_unclear(by_clock, record):
+                candidates &= ~windows.all | windows.open_at(by_clock.time_of(record))
+        if not candidates:
+            return
+        contents = self._keys.contents(record)
         readings = Memo[str, _Reading](lambda path: _Reading(path, record, contents, self._keys))
-        candidates = set(self._unkeyed_for[subject])
-        for path, by_value in self._by_value.items():
-            reading = readings[path]
-            in_doubt = reading.could_be_anything or reading.is_unclear
-            for value in by_value if in_doubt else by_value.keys() & reading.values:
-                candidates.update(by_value[value])
-        for number in candidates:
+        for path, sieve in self._paths.items():
+            if candidates & sieve.all:
+                candidates &= ~sieve.all | sieve.may_meet(readings[path], subject)
+        for number in numbers_in(candidates):
             conditions = self._conditions[number]
             if all(each.is_met(readings[each.path], subject) for each in conditions) and self._takes(number, record):
                 used = [readings[each.path] for each in conditions]
                 yield number, any(each.could_be_anything or each.is_unclear for each in used)
 
-    def _takes_subject(self, number: int, subject: str) -> bool:
-        patterns = self._scopes[number].subjects
-        return not patterns or any(subjects.matches(pattern.casefold(), subject) for pattern in patterns)
-
     def _takes(self, number: int, record: Record) -> bool:
-        scope = self._scopes[number]
-        time_is_unclear = scope.clock == "created" and not _UNCLEAR_TIME.isdisjoint(record.flags)
-        return self._takes_subject(number, record.subject.casefold()) and (time_is_unclear or scope.in_window(record))
+        scope, subject = self._scopes[number], record.subject.casefold()
+        if scope.subjects and not any(subjects.matches(pattern.casefold(), subject) for pattern in scope.subjects):
+            return False
+        return _is_time_unclear(scope, record) or scope.in_window(record)
 
     def covers(self, *records: Record | None) -> bool:
         return any(True for record in records if record for _ in self.judged(record))

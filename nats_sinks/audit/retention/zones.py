@@ -81,7 +81,9 @@ class Zones:
         self._old_enough: dict[str, list[Range]] = {}
         if (shortest_ns := min((rule.keep_ns for rule in rules), default=END)) <= self._now_ns:
             for log, size in reader.sizes.items():
-                spans = store.storage.stored_before(log, self._now_ns - int(shortest_ns))
+                not_due = [(zone.first, zone.last) for zone in self._zones[log] if not zone.held]
+                unknown = ranges.holes(0, size - 1, not_due)
+                spans = store.storage.stored_before(log, self._now_ns - int(shortest_ns), unknown)
                 self._old_enough[log] = _bridged((span.start, min(span.stop, size) - 1) for span in spans)
 
     @property

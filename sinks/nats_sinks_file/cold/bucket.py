@@ -81,6 +81,10 @@ class Bucket:
         )
         return boto3.Session().client("s3", endpoint_url=self.options.endpoint_url, config=config)
 
+    def disconnect(self) -> None:
+        """The next call connects again."""
+        vars(self).pop("_client", None)
+
     def place(self, name: str) -> str:
         return f"{self.url}/{name}"
 
