@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 import click
+from click.core import ParameterSource
 
 from nats_sinks.audit.export import Rows, decrypted, write_files, write_lines
 from nats_sinks.audit.keys import ReaderKeys
@@ -11,6 +12,7 @@ from nats_sinks.audit.search import Search
 from nats_sinks.audit.selection import Selection
 from nats_sinks.audit.spreadsheet import MAX_ROWS, Spreadsheet
 from nats_sinks.cli.options import (
+    require_place_for,
     with_decrypt,
     with_store_to_read,
 )
@@ -62,7 +64,11 @@ def command(
       nats-sink export nats-sink.toml --format csv --where track_id=TRACK-9001 --output track.csv
       nats-sink export nats-sink.toml --format parquet --since 30d --output lake/
     """
+    is_default = click.get_current_context().get_parameter_source("style") is ParameterSource.DEFAULT
+    if is_default and output and (named := output.suffix.lower()[1:]) in ("csv", "parquet"):
+        raise click.UsageError(f"{output} would get lines of JSON. Add --format {named}.")
     write_directory = _directory_writer(style)
+    require_place_for(output, store, makes_parents=write_directory is not None)
     if write_directory and not output:
         raise click.UsageError(f"--format {style} needs --output DIRECTORY.")
     if not write_directory and output and (output.is_file() or output.is_dir()):

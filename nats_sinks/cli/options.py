@@ -71,7 +71,7 @@ def _authority(path: str) -> Attester:
 
 
 def _rate(text: str) -> float:
-    if not 0 < (rate := float(text)) <= 10**9:
+    if not 1e-6 <= (rate := float(text)) <= 10**9:
         raise ValueError
     return rate
 
@@ -252,3 +252,16 @@ def with_attesters(function: Command) -> Command:
 def require_some_key(store: Store) -> None:
     if store.storage.logs() and not store.trusted_keys():
         raise ConfigError(f"There is no key in {store.state.directory} to verify with. Pass --key signing.pub.")
+
+
+def require_place_for(output: Path | None, store: Store, *, makes_parents: bool = False) -> None:
+    """Refuse a misplaced --output at once, and not after a long read."""
+    if output is None:
+        return
+    if str(output) == "-":
+        raise click.UsageError("--output takes the name of a new file, and `-` is not stdout here.")
+    if not (makes_parents or output.parent.is_dir()):
+        raise click.UsageError(f"Give --output a new file in a directory that exists. {output.parent} is not one.")
+    folders = list(map(str, output.resolve().parents))
+    if any(member.storage.is_at(folder) for member in store.members for folder in folders):
+        raise click.UsageError(f"{output} is inside the store, where no erasure would reach it. Write it elsewhere.")

@@ -2,7 +2,6 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from tempfile import TemporaryFile
 from typing import BinaryIO
 
 import click
@@ -14,7 +13,14 @@ from nats_sinks.audit.package.make import Packager
 from nats_sinks.audit.search import Search
 from nats_sinks.audit.selection import Selection
 from nats_sinks.cli.entering import enter_in_each, with_grounds
-from nats_sinks.cli.options import require_some_key, with_checkpoints, with_decrypt, with_format, with_store_to_read
+from nats_sinks.cli.options import (
+    require_place_for,
+    require_some_key,
+    with_checkpoints,
+    with_decrypt,
+    with_format,
+    with_store_to_read,
+)
 from nats_sinks.cli.output import plural, print_json, progress_bar, say
 from nats_sinks.cli.selecting import with_selection
 from nats_sinks.cli.witnessing import say_what_is_unwitnessed
@@ -58,17 +64,17 @@ def command(
     """
     if selection.takes_all:
         raise click.UsageError("Say what to package: --where, --field with --value, --subject, --since or --until.")
+    require_place_for(output, store)
     require_every_store(store)
     require_some_key(store)
     signer = _signer(store, sign_with)
     with (
         _new_file(output) as file,
-        TemporaryFile(dir=output.parent) as spool,
         store.reader() as reader,
         progress_bar("Packaging", store) as progress,
     ):
         packager = Packager(store, Search(reader, keys, progress), selection, authority=authority, reason=reason)
-        digest = packager.write(file, spool, signer, without_others_notes(store, checkpoints))
+        digest = packager.write(file, output.parent, signer, without_others_notes(store, checkpoints))
     found = packager.manifest
     say_what_is_unwitnessed(store, packager.prover.attested, found.records)
     notice = action("package", selection, authority, reason, package=digest, decrypt=keys.decrypt)

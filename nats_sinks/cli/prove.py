@@ -13,6 +13,7 @@ from nats_sinks.audit.selection import Selection
 from nats_sinks.cli.options import (
     REF,
     TEXT,
+    require_place_for,
     with_store_to_read,
 )
 from nats_sinks.cli.output import binary_stdout, plural, progress_bar, say, write_new_file
@@ -51,6 +52,7 @@ def command(
     """
     if selection.takes_all and not (message_ids or records or checkpoint):
         raise click.UsageError("Say what to prove: --message-id, --record, --where, or --checkpoint.")
+    require_place_for(output, store)
     selections = [Selection({"message_id": (each,)}) for each in message_ids]
     if not selection.takes_all:
         selections.append(selection)

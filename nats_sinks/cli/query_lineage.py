@@ -20,6 +20,11 @@ from nats_sinks.common.times import format_time
 from nats_sinks.store.store import Store
 
 _AFTER = Parsed("record", parse_after, "a record as other commands print it, such as 0001-9f3a1c2b7d4e:42, or `next`")
+_TIMES = {
+    "created": "message_created_at_epoch_ns",
+    "jetstream": "jetstream_timestamp_epoch_ns",
+    "stored": "stored_at_epoch_ns",
+}
 _ERASED = "Some records of this period were erased. Nothing tells whether they would have matched."
 
 
@@ -61,7 +66,7 @@ def command(
       nats-sink query-lineage nats-sink.toml --field message_id --value evt-7 --include-payload --format json
       nats-sink query-lineage nats-sink.toml --subject 'mission.>' --order newest --time stored --limit 5
     """
-    if selection.takes_all:
+    if selection.takes_all and not (order or count):
         raise click.UsageError("Say what to find: --where, --field with --value, --subject, --since or --until.")
     if dry_run:
         return _print_plan(store, selection, limit, scan=scan, as_json=as_json)
@@ -75,7 +80,7 @@ def command(
         page = page_of(
             search, selection, limit=limit, after=after, order=order, include_payload=with_bodies, use_index=not scan
         )
-    (print_json if as_json else _print)(page)
+    print_json(page) if as_json else _print(page, selection.clock if order else "created")
     return search.require_complete()
 
 
@@ -98,10 +103,10 @@ def _print_plan(store: Store, selection: Selection, limit: int, *, scan: bool, a
         click.echo(plan)
 
 
-def _print(page: dict[str, Any]) -> None:
+def _print(page: dict[str, Any], clock: str) -> None:
     rows = [
         [
-            format_time(record["message_created_at_epoch_ns"]),
+            format_time(record[_TIMES[clock]]),
             f"{record['stream_name']} #{record['stream_sequence']}",
             record["subject"],
             record["message_id"],
@@ -112,7 +117,7 @@ def _print(page: dict[str, Any]) -> None:
         ]
         for record in page["records"]
     ]
-    headings = ["created", "message", "subject", "message id", "classification", "status"]
+    headings = [clock, "message", "subject", "message id", "classification", "status"]
     if rows and "store" in page["records"][0]:
         headings.append("store")
     if rows and page["payload_included"]:

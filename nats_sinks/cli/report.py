@@ -9,6 +9,7 @@ from nats_sinks.audit.report.page import render
 from nats_sinks.audit.report.verdicts import verdicts
 from nats_sinks.audit.selection import Selection
 from nats_sinks.cli.options import (
+    require_place_for,
     require_some_key,
     with_attesters,
     with_checkpoints,
@@ -54,8 +55,9 @@ def command(
       nats-sink report nats-sink.toml --field track_id --value TRACK-9001 --show-values
     """
     output = output or Path(time.strftime("report-%Y%m%dT%H%M%SZ.html", time.gmtime()))
-    if output.exists() or not output.parent.is_dir():  # Said now, not after a long read.
-        raise click.UsageError(f"Give --output a new file in a directory that exists. {output} is not one.")
+    require_place_for(output, store)
+    if output.exists():  # Said now, not after a long read.
+        raise click.UsageError(f"{output} exists. Give --output a new file.")
     require_some_key(store)
     with progress_bar("Auditing", store) as progress:
         facts = gather(

@@ -58,7 +58,7 @@ def _print_history(result: dict[str, Any]) -> None:
     for step in result["growth"]:
         say(f"Log {step['log']} only grew, from {step['from']:,} to {step['to']:,} entries.")
     for each in result.get("witnessed", ()):
-        say(f"All of it existed by {format_time(each['at_ns'], 'seconds')}, signs {each['by']}.")
+        say(f"Every entry was in the log by {format_time(each['at_ns'], 'seconds')}, as {each['by']} has signed.")
     if unchecked := ", ".join(result.get("witnesses_not_checked", ())):
         say(f"It also has signatures in the name of {unchecked}. Not checked: --witness and --tsa-ca do that.")
 

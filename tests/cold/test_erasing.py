@@ -6,6 +6,7 @@ import time
 
 from tests.cold.helpers import erase, fill, go_cold, in_bucket, local_copies, other_config, track, tracks
 from tests.evidence.helpers import ask, invoke, run
+from tests.handover.helpers import check, members
 from tests.retention.helpers import apply, artifact_path, doomed, expire, hold, keep_artifacts, manifest, release
 from tests.support.proxy import Proxy
 
@@ -52,6 +53,8 @@ def test_retention_deletes_versions_and_artifacts_once_their_lock_ends_and_a_hol
     assert not any(artifact_path(offline, data).exists() for data in blobs)
     assert all(data in in_bucket(bucket) for data in blobs) and len(lock_ends(bucket)) == 4
     assert ask(offline, "verify")["artifacts"] == 3
+    run(offline, "package", "--subject", "events.old.a", "-o", package := offline.directory / "case.zip")
+    assert b"doomed blob" in members(package).values() and "1 artifact" in check(offline, package)
     replica = other_config(offline, "replica", sink={"cold": None}, artifacts={"bucket": "bulk", "directory": "theirs"})
     invoke("copy", offline.path, replica)
     invoke("verify", replica)

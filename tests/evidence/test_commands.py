@@ -67,7 +67,7 @@ def test_no_edit_of_a_bundle_passes(small):
     assert [number for number, edit in enumerate(edits) if passes(edit)] == []
 
 
-@pytest.mark.parametrize("content", [b"", b"\xff\xfe", b"{}", None])
+@pytest.mark.parametrize("content", [b"", b"\xff\xfd", b"{}", None])
 def test_verify_proof_exits_1_for_junk_and_for_another_key(small, content):
     (bundle := small.directory / "bundle").write_bytes(
         run(small, "prove", "--message-id", "m-1").stdout_bytes if content is None else content

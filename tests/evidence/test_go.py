@@ -8,6 +8,7 @@ import pytest
 from tests.audit.offline import OfflineSite, tracked
 from tests.evidence.helpers import run, write
 from tests.handover.helpers import members
+from tests.released.make import SIGNER
 
 GOPATH = Path("/usr/share/gocode")
 
@@ -41,3 +42,7 @@ def test_gos_sumdb_accepts_our_checkpoints_and_both_kinds_of_proof(checker, tmp_
     run(site, "package", "--subject", ">", "--checkpoint", kept, "-o", tmp_path / "case.zip")
     bundles = [text for name, text in members(tmp_path / "case.zip").items() if name.startswith("proofs/")]
     assert [check(text.decode()).stdout for text in bundles] == ["0 5\n", "21 0\n"]
+
+    witnessed = Path(__file__).parents[1] / "released/witnessed-v1/proof.json"
+    key = str(SIGNER.verifier)
+    assert check(witnessed.read_text()).stdout == "1 1\n"

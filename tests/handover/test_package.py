@@ -7,6 +7,7 @@ import shutil
 import subprocess
 import sys
 import textwrap
+import tracemalloc
 from base64 import b64decode
 from hashlib import sha256
 from pathlib import Path
@@ -15,6 +16,7 @@ import pytest
 
 from nats_sinks.audit.actions import who
 from nats_sinks.audit.package import layout
+from nats_sinks.audit.package.archive import Archive
 from nats_sinks.ledger.note import Signer
 from tests.admission.helpers import SECRET, key
 from tests.audit.offline import OfflineSite, snapshot, tracked
@@ -52,7 +54,7 @@ def resigned(site, files):
     """What someone with the packager's key could make of a package."""
     files = {name: content for name, content in files.items() if name not in (layout.DIGESTS, layout.SIGNATURE)}
     digests = "".join(f"{sha256(content).hexdigest()}  {name}\n" for name, content in files.items()).encode()
-    note = Signer.parse((site.state / "signing.key").read_text()).sign(layout.statement(digests))
+    note = Signer.parse((site.state / "signing.key").read_text()).sign(layout.statement(sha256(digests).hexdigest()))
     return zipped(site.directory / "new.zip", (files | {layout.DIGESTS: digests, layout.SIGNATURE: note}).items())
 
 
@@ -104,6 +106,7 @@ def test_removing_changing_or_adding_anything_fails(case):
             if new != content:
                 assert "FAILED" in check(case, zipped(changed, (files | {name: new}).items()), code=1)
     assert "was added" in check(case, zipped(changed, [*files.items(), ("note.txt", b"")]), code=1)
+    assert "inside a folder" in check(case, zipped(changed, [(f"case/{name}", files[name]) for name in files]), code=1)
     assert "twice" in check(case, zipped(changed, [("report.html", b"forged"), *files.items()]), code=1)
     assert "comment" in check(case, zipped(changed, files.items(), b"Approved"), code=1)
     whole = path.read_bytes()
@@ -146,6 +149,17 @@ def test_no_package_is_left_of_an_answer_that_is_partial_or_damaged(case):
     [segment] = case.segments()
     segment.write_bytes(segment.read_bytes().replace(b'{"n":5}', b'{"n":6}'))
     assert "damaged" in run(case, "package", *EVERYTHING, "-o", case.directory / "no.zip", code=1).stderr
+
+
+def test_the_zip_keeps_nothing_of_each_file_in_memory(tmp_path):
+    with (tmp_path / "many.zip").open("wb") as file, Archive(file, tmp_path) as archive:
+        tracemalloc.start()
+        for number in range(1000):
+            archive.add_stream(f"artifacts/{number:064}", [b"x"])
+        kept, _ = tracemalloc.get_traced_memory()
+        tracemalloc.stop()
+        archive.sign(SIGNER)
+    assert kept < 50_000 and members(tmp_path / "many.zip")["SHA256SUMS"].count(b"\n") == 1000
 
 
 def test_the_log_says_who_did_what_and_names_nobody_else(case):

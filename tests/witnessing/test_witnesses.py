@@ -18,7 +18,7 @@ from nats_sinks.ledger.commit import Commit, decode_commit
 from nats_sinks.ledger.tree import Tree, leaf_hashes
 from nats_sinks.store.plugins import open_store
 from tests.audit.offline import tracked
-from tests.evidence.helpers import WITHOUT_ORACLE, as_outsider, ask, backed_up, invoke, run, save, write
+from tests.evidence.helpers import as_outsider, ask, backed_up, invoke, run, save, write
 from tests.followers.helpers import drain
 from tests.handover.helpers import check, members
 from tests.operations.helpers import reserved_port, scrape
@@ -34,7 +34,9 @@ def prove(site, *arguments):
     return path
 
 
-@WITHOUT_ORACLE
+@pytest.mark.parametrize(
+    "any_site", ["file", "postgres", pytest.param("oracle", marks=pytest.mark.long)], indirect=True
+)
 def test_logs_proofs_checkpoints_packages_and_replicas_carry_what_was_signed(any_site, witness, authority, tmp_path):
     site = any_site
     site.configure(followers={"standby": {"type": "file", "directory": str(tmp_path / "standby")}})
@@ -145,7 +147,7 @@ def test_a_store_rewritten_with_the_operators_key_is_refused(site, witness, auth
     run(site, "verify", "--witness", witness.key)
 
 
-@WITHOUT_ORACLE
+@pytest.mark.parametrize("any_site", ["file", pytest.param("postgres", marks=pytest.mark.long)], indirect=True)
 def test_a_restore_of_store_and_state_raises_the_alarm_until_it_is_accepted(any_site, witness):
     site = any_site
     enrolled(site, witness, messages=numbered(2))

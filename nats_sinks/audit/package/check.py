@@ -32,6 +32,10 @@ class _SignedFiles:
     def __init__(self, archive: ZipFile, packagers: Sequence[Verifier]) -> None:
         self._zip = archive
         self._require_plain_zip()
+        if any(entry.filename.endswith(f"/{layout.SIGNATURE}") for entry in archive.infolist()[:1000]):
+            raise ValueError(
+                "its files are inside a folder. Check the zip as it was made, or zip that folder's content"
+            )
         note = self.read(layout.SIGNATURE, _MAX_SIGNATURE_BYTES).decode()
         try:
             self.signed_by = verify_note(note, packagers)
@@ -39,9 +43,9 @@ class _SignedFiles:
             raise ValueError(f"the package's signature fails: {error}") from None
         # There is room for the lines of files that were removed, so that those can be named.
         digests = self.read(layout.DIGESTS, 2**24 + _DIGEST_LINE_BYTES * len(archive.infolist()))
-        if note.rpartition("\n\n")[0] + "\n" != layout.statement(digests):
-            raise ValueError(f"{layout.DIGESTS} is not the list that was signed")
         self.digest = sha256(digests).hexdigest()
+        if note.rpartition("\n\n")[0] + "\n" != layout.statement(self.digest):
+            raise ValueError(f"{layout.DIGESTS} is not the list that was signed")
         self.digests = {line[66:]: line[:64] for line in digests.decode().splitlines()}
         self._require_listed_files()
 

@@ -1,7 +1,5 @@
 """The files of a package. The signature covers the list of digests, and that covers every other file."""
 
-from hashlib import sha256
-
 from msgspec import Raw, Struct
 
 from nats_sinks.audit.selection import Selection
@@ -42,9 +40,9 @@ class PlainBody(Struct, gc=False):
     payload_layout: Layout | None
 
 
-def statement(digests: bytes) -> str:
+def statement(digest_of_digests: str) -> str:
     """Return the text that is signed. It has two lines, so it cannot pass for a checkpoint."""
-    return f"{SCHEMA}\n{sha256(digests).hexdigest()}\n"
+    return f"{SCHEMA}\n{digest_of_digests}\n"
 
 
 def decrypted_name(proofs_name: str) -> str:

@@ -2,12 +2,11 @@
 
 import time
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from functools import partial
-from hashlib import sha256
+from collections.abc import Sequence
 from importlib.resources import files
+from pathlib import Path
+from tempfile import TemporaryFile
 from typing import BinaryIO
-from zipfile import ZIP_DEFLATED, ZipFile
 
 import msgspec
 from msgspec.structs import replace
@@ -17,6 +16,7 @@ from nats_sinks.audit.bundle import MAX_BUNDLE_BYTES, Bundle, Prover
 from nats_sinks.audit.erased import any_erased_within
 from nats_sinks.audit.export import decrypted, in_groups
 from nats_sinks.audit.package import layout
+from nats_sinks.audit.package.archive import Archive, from_start
 from nats_sinks.audit.package.layout import Manifest, PlainBody
 from nats_sinks.audit.report.markings import Markings
 from nats_sinks.audit.report.page import page
@@ -31,36 +31,6 @@ from nats_sinks.store.store import Store
 
 _BUNDLE_RECORDS = 1000
 _LISTED = 200
-_CHUNK_BYTES = 2**20
-_LEVEL = 1  # Deflate's fastest.
-
-
-class _Archive:
-    """A zip file that keeps the digest of each of its files."""
-
-    def __init__(self, archive: ZipFile) -> None:
-        self._zip, self._digests = archive, bytearray()
-
-    def add(self, name: str, content: bytes) -> None:
-        self._zip.writestr(name, content)
-        self._digests += f"{sha256(content).hexdigest()}  {name}\n".encode()
-
-    def add_stream(self, name: str, chunks: Iterable[bytes]) -> str:
-        """Add a file of any size, and return its digest."""
-        digest = sha256()
-        with self._zip.open(name, "w", force_zip64=True) as target:
-            for chunk in chunks:
-                target.write(chunk)
-                digest.update(chunk)
-        self._digests += f"{digest.hexdigest()}  {name}\n".encode()
-        return digest.hexdigest()
-
-    def sign(self, signer: Signer) -> str:
-        """Add the list of digests and its signature. Returns the list's own digest, which names the package."""
-        digests = bytes(self._digests)
-        self.add(layout.DIGESTS, digests)
-        self.add(layout.SIGNATURE, signer.sign(layout.statement(digests)).encode())
-        return sha256(digests).hexdigest()
 
 
 class Packager:
@@ -69,7 +39,7 @@ class Packager:
     ) -> None:
         self._search, self._selection, self.prover = search, selection, Prover(search.reader)
         self._artifact_files = {log: member.artifacts for member in store.members for log in member.storage.logs()}
-        self._artifacts: set[str] = set()
+        self._artifacts: set[bytes] = set()
         self._listed: list[tuple[Ref, int, Record]] = []
         self._markings = Markings(store.config)
         self.counts_by_log: Counter[str] = Counter()
@@ -85,18 +55,17 @@ class Packager:
             erased_in_window=any_erased_within(search.reader, selection),
         )
 
-    def write(self, output: BinaryIO, spool: BinaryIO, signer: Signer, earlier_notes: Sequence[str]) -> str:
-        """Write the package, and return its digest. `spool` holds the spreadsheet meanwhile."""
-        with ZipFile(output, "w", ZIP_DEFLATED, compresslevel=_LEVEL) as zipped:
-            archive, sheet = _Archive(zipped), Spreadsheet(spool)
+    def write(self, output: BinaryIO, spool_directory: Path, signer: Signer, earlier_notes: Sequence[str]) -> str:
+        """Write the package, and return its digest. The spreadsheet waits in `spool_directory` meanwhile."""
+        with Archive(output, spool_directory) as archive, TemporaryFile(dir=spool_directory) as spool:
+            sheet = Spreadsheet(spool)
             if earlier_notes:
                 archive.add(f"{layout.PROOFS}growth.json", _text_of(self.prover.bundle({}, earlier_notes)))
             rows = (row for row in self._search.select(self._selection) if type(row[2]) is Record)
             for number, group in enumerate(in_groups(rows, _BUNDLE_RECORDS), 1):
                 self._add(archive, sheet, f"{layout.PROOFS}{number:06d}.json", group)
             self._require_answer()
-            spool.seek(0)
-            archive.add_stream("records.csv", iter(partial(spool.read, _CHUNK_BYTES), b""))
+            archive.add_stream("records.csv", from_start(spool))
             archive.add("report.html", self._report(signer).encode())
             archive.add("README.txt", files(__package__).joinpath("README.txt").read_bytes())
             archive.add(layout.MANIFEST, msgspec.json.format(encode(self.manifest), indent=2) + b"\n")
@@ -112,7 +81,7 @@ class Packager:
                 f"No record matches, so there is no package.{erased if self.manifest.erased_in_window else ''}"
             )
 
-    def _add(self, archive: _Archive, sheet: Spreadsheet, name: str, rows: list[Row]) -> None:
+    def _add(self, archive: Archive, sheet: Spreadsheet, name: str, rows: list[Row]) -> None:
         lines = {Ref(log, entry.log_index): line for log, line, entry in rows}
         archive.add(name, _text_of(self.prover.bundle(lines)))
         shown = list(decrypted(rows, self._search.keys))
@@ -140,8 +109,8 @@ class Packager:
             bare = replace(record, payload=NULL, mission_metadata=NULL, security_labels=NULL, headers=None)
             self._listed.append((ref, created_at_ns(record), bare))
 
-    def _add_artifact(self, archive: _Archive, ref: Ref, artifact: Artifact) -> None:
-        if artifact.sha256 in self._artifacts:
+    def _add_artifact(self, archive: Archive, ref: Ref, artifact: Artifact) -> None:
+        if bytes.fromhex(artifact.sha256) in self._artifacts:
             return
         if (directory := self._artifact_files[ref.log]) is None:
             raise ConfigError(f"Record {ref} names an artifact, but the config has no section `artifacts`. Add it.")
@@ -152,7 +121,7 @@ class Packager:
         if digest != artifact.sha256:
             fault = "was changed" if digest else "is missing"
             raise IntegrityError(f"The artifact of record {ref} {fault}. Restore {directory.path(artifact.sha256)}.")
-        self._artifacts.add(artifact.sha256)
+        self._artifacts.add(bytes.fromhex(artifact.sha256))
         self.manifest.artifacts += 1
 
     def _report(self, signer: Signer) -> str:

@@ -20,6 +20,7 @@ from nats_sinks.store.storage import Span
 KIND = "attestation"
 
 _MAX_LOOK_AHEAD = 200
+_FIRST_WINDOW = 64
 
 
 class _Data(msgspec.Struct):
@@ -77,10 +78,13 @@ class Attestations:
             yield from self._within(Span(ref.log, ref.index, ref.index + 1))
 
     def _notices(self, span: Span) -> Iterator[tuple[Ref, Notice]]:
-        stop = min(span.stop, self.sizes.get(span.log, 0))
-        if span.start < stop:
-            found = self._reader.notices(KIND, within=span._replace(stop=stop))
-            yield from (each for each in found if span.start <= each[0].index < stop)
+        """Search in growing windows, since a database lists all the notices of a span at once."""
+        start, end, size = span.start, min(span.stop, self.sizes.get(span.log, 0)), _FIRST_WINDOW
+        while start < end:
+            stop = min(end, start + size)
+            found = self._reader.notices(KIND, within=Span(span.log, start, stop))
+            yield from (each for each in found if start <= each[0].index < stop)
+            start, size = stop, 4 * size
 
     def _within(self, span: Span) -> Iterator[Attestation]:
         return (attestation for attestation, _ in _parsed(self._notices(span)))
@@ -103,6 +107,8 @@ class Attestations:
 
     def first_timestamp(self, ref: Ref) -> str | None:
         """Return the earliest timestamped note that covers the entry, if it is near it in the entry's own log."""
+        if not any(timestamps_in(each.note) for each in self.latest.values()):
+            return None
         for each in islice(self._within(Span(ref.log, ref.index, self.sizes[ref.log])), _MAX_LOOK_AHEAD):
             if each.log == ref.log and each.size > ref.index and timestamps_in(each.note):
                 return None if contradiction(self._reader.storage, each.log, each.note) else each.note
@@ -113,11 +119,12 @@ class Attestations:
     def first_waiting(self, log: str, attested_size: int) -> int:
         """Return the first entry beyond that size that is no attestation, or the size of the log."""
         index = attested_size
-        for ref, _ in self._notices(Span(log, attested_size, self.sizes[log])):
-            if ref.index > index:
-                break
-            index = ref.index + 1
-        return index
+        while True:
+            found = {ref.index for ref, _ in self._notices(Span(log, index, index + _FIRST_WINDOW))}
+            if index not in found:
+                return index
+            while index in found:
+                index += 1
 
     def head_to_attest(self, log: str) -> Commit:
         """Return the head from before any attestations at the log's end, so that all attesters sign the same."""
