@@ -28,15 +28,17 @@ from tests.support.attesters import Authority, LiteWitness
 from tests.support.site import message, numbered, wait_for
 from tests.witnessing.helpers import enrolled, sizes, waiting
 
+# The test of workers runs on PostgreSQL by default.
+_STORES = ["file", *(pytest.param(kind, marks=pytest.mark.long) for kind in ("postgres", "oracle"))]
+ON_EVERY_STORE = pytest.mark.parametrize("any_site", _STORES, indirect=True)
+
 
 def prove(site, *arguments):
     (path := site.directory / "proof").write_text(run(site, "prove", *arguments).stdout)
     return path
 
 
-@pytest.mark.parametrize(
-    "any_site", ["file", "postgres", pytest.param("oracle", marks=pytest.mark.long)], indirect=True
-)
+@ON_EVERY_STORE
 def test_logs_proofs_checkpoints_packages_and_replicas_carry_what_was_signed(any_site, witness, authority, tmp_path):
     site = any_site
     site.configure(followers={"standby": {"type": "file", "directory": str(tmp_path / "standby")}})
@@ -147,7 +149,7 @@ def test_a_store_rewritten_with_the_operators_key_is_refused(site, witness, auth
     run(site, "verify", "--witness", witness.key)
 
 
-@pytest.mark.parametrize("any_site", ["file", pytest.param("postgres", marks=pytest.mark.long)], indirect=True)
+@ON_EVERY_STORE
 def test_a_restore_of_store_and_state_raises_the_alarm_until_it_is_accepted(any_site, witness):
     site = any_site
     enrolled(site, witness, messages=numbered(2))
