@@ -135,7 +135,9 @@ def _with_open_store(function: Command, *, writes: bool) -> Command:
     def command(config: Config, store_name: str | None, **options: Any) -> None:
         config = chosen(config, store_name)
         if writes and config.is_replica:
-            raise click.BadParameter(f"{config.store_name} is a replica, which is only read.", param_hint="--store")
+            advice = "To make it the store, put its place in that store's section, and run `recover --moved`"
+            problem = f"{config.store_name} is a replica, which is only read. {advice}."
+            raise click.BadParameter(problem, param_hint="--store")
         with open_store(config, copy=config.is_replica) as store:
             function(store, **options)
 

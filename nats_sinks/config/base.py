@@ -224,12 +224,22 @@ class Section(BaseModel):
     def check_secrets(self) -> None:
         """Read every secret here and below, so that a missing one is found now."""
         own = (partial(self.secret, name) for name in self._secret_names())
-        check_all(*own, *(section.check_secrets for section in self._sections()))
+        check_all(*own, *(partial(section._check_secrets_under, key) for key, section in self._keyed_sections()))
 
-    def _sections(self) -> Iterator["Section"]:
-        for _, value in self:
-            items = value.values() if isinstance(value, dict) else value if isinstance(value, list) else [value]
-            yield from (item for item in items if isinstance(item, Section))
+    def _check_secrets_under(self, key: str) -> None:
+        try:
+            self.check_secrets()
+        except ConfigError as error:
+            raise ConfigError("\n".join(key + line for line in str(error).splitlines())) from None
+
+    def _keyed_sections(self) -> Iterator[tuple[str, "Section"]]:
+        """Each has its key and a dot if the user named it, since several of those may take the same secret."""
+        for key, value in self:
+            if isinstance(value, dict):
+                items = [(f"{key}.{name}.", item) for name, item in value.items()]
+            else:
+                items = [("", item) for item in (value if isinstance(value, list) else [value])]
+            yield from (each for each in items if isinstance(each[1], Section))
 
 
 class Switchable(Section):

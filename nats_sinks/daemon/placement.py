@@ -39,8 +39,8 @@ def require_same_stores(state: State, first_id: str, present_ids: Callable[[], S
         if store_id not in ids:
             raise ConfigError(
                 f"The store `{store}` has messages of these sources, and the config no longer has it. Put it back "
-                f"under `stores`; it needs no route. If it is gone for good, delete {state.directory / name}: "
-                "what the streams still hold is then stored again, under the present routes."
+                "under `stores`, or correct its place there; it needs no route. If it is gone for good, delete "
+                f"{state.directory / name}: what the streams still hold is then stored again, under the present routes."
             )
 
 

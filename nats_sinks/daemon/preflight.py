@@ -25,6 +25,7 @@ from nats_sinks.daemon.observer import Observer
 from nats_sinks.daemon.outlet import retrier_for
 from nats_sinks.daemon.ownership import refuse_other_store
 from nats_sinks.daemon.placement import require_same_stores
+from nats_sinks.daemon.recovery import refuse_artifacts_under_old_name
 from nats_sinks.daemon.reload import RELOADING
 from nats_sinks.daemon.reporter import describe_error
 from nats_sinks.errors import CustodyError, Denied, StoreUnavailable
@@ -261,8 +262,10 @@ class _Preflight:
     async def _destination(self) -> str:
         try:
             found = self._sink.probe()
-            if self._store and self._config.store_name == DEFAULT_STORE and (store_id := self._store.known_id()):
-                require_same_stores(self._store.state, store_id, self._store_ids)
+            if self._store and (store_id := self._store.known_id()):
+                refuse_artifacts_under_old_name(self._store, store_id)
+                if self._config.store_name == DEFAULT_STORE:
+                    require_same_stores(self._store.state, store_id, self._store_ids)
             return found
         finally:
             self._sink.stop()

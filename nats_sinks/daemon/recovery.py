@@ -13,8 +13,9 @@ from nats_sinks.audit.witnessing.alarms import ask_witnesses
 from nats_sinks.audit.witnessing.entries import Attestations
 from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.daemon import ownership
-from nats_sinks.errors import CustodyError
+from nats_sinks.errors import ConfigError, CustodyError
 from nats_sinks.jetstream.consumer import ConsumerInfo
+from nats_sinks.store.artifact_files import ArtifactFiles
 from nats_sinks.store.continuity import Consent
 from nats_sinks.store.digest_key import digest_key_for_writing, require_digest_key
 from nats_sinks.store.reader import OnDamage, Reader
@@ -28,6 +29,7 @@ def prepare(store: Store, digest_key: bytes | None) -> None:
     if digest_key:
         require_digest_key(store.log, digest_key)
     if store.artifacts:
+        refuse_artifacts_under_old_name(store, store.log.store_id())
         store.artifacts.register(store.log.store_id())
     for line in _restore_holds(store):
         logger.warning("%s", line)
@@ -38,6 +40,17 @@ def prepare(store: Store, digest_key: bytes | None) -> None:
         except CustodyError as error:  # The daemon's role in a database may not erase. New messages come first.
             logger.warning("An erasure is not finished; `nats-sink recover CONFIG` does that. %s", error)
     store.storage.close()
+
+
+def refuse_artifacts_under_old_name(store: Store, store_id: str) -> None:
+    """A named store's artifacts are kept under its name, so a new name would leave them behind."""
+    if (files := store.artifacts) and store.config.store_name != DEFAULT_STORE:
+        for other in map(ArtifactFiles, files.directory.parent.glob("*/")):
+            if (other.users / store_id).exists() and not (files.users / store_id).exists():
+                raise ConfigError(
+                    f"{store.config.store_key}: this store had the name `{other.directory.name}`, and its artifacts "
+                    f"are in {other.directory}. Rename that to {files.directory}."
+                )
 
 
 def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]:

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Coroutine, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from contextlib import AsyncExitStack, ExitStack, closing
 from functools import partial
 from typing import Any
 
@@ -23,6 +23,7 @@ from nats_sinks.followers import checkpoints
 from nats_sinks.store.contract import Sink
 from nats_sinks.store.digest_key import digest_key_for_writing
 from nats_sinks.store.plugins import make_sink, open_stores
+from nats_sinks.store.state import State
 from nats_sinks.store.store import Store
 
 _PULSE_SECONDS = 0.5
@@ -99,6 +100,7 @@ class Runner:
                 checkpoints.refuse_loop(subject, source.stream, source.consumer.info.filters)
         changed_at_ns = await self._head_start.take()
         if changed_at_ns is None or drain:
+            await self._require_same_stores()
             were_used = any([await self._open(outlet) for outlet in self._outlets])
         else:
             were_used = True
@@ -117,6 +119,13 @@ class Runner:
         for source in self._sources:
             source.start_accounting()
         await (self._each_source(Source.drained) if drain else asyncio.Event().wait())
+
+    async def _require_same_stores(self) -> None:
+        """Before any is opened, or a mistyped place would become a new store."""
+        if self._config.stores:
+            ids = [await outlet.thread.until_done(partial(_known_id, store)) for outlet, store in self._stores.items()]
+            if ids[0]:
+                placement.require_same_stores(State(self._config.ledger), ids[0], lambda: ids)
 
     async def _open(self, outlet: Outlet) -> bool:
         """Returns whether it is one of several stores, and had a log."""
@@ -241,6 +250,11 @@ class Runner:
                 return
             self._observer.space(sum(each.used_bytes for each in known), min(each.free_bytes for each in known))
             await asyncio.sleep(_SPACE_SECONDS)
+
+
+def _known_id(store: Store) -> str | None:
+    with closing(store.storage):
+        return store.known_id()
 
 
 def _is_used(store: Store) -> bool:

@@ -170,6 +170,11 @@ def _check_target(source: Store, target: Store) -> None:
         return IntegrityError(f"Nothing was copied, since {storage.describe()} {why}. {advice}.")
 
     swapped = "The source comes first: check the order of the configs, or copy to an empty place"
+    if target.config.is_replica:
+        swapped = (
+            "If the store was restored from an older backup, this may have records that it lacks. Keep it, "
+            f"and give {target.config.store_key} an empty place"
+        )
     if logs and set(logs).isdisjoint(ours) and (store_id is None or identify(storage, {}).id != store_id):
         raise refusal("holds another store")
     for log in logs:

@@ -36,7 +36,9 @@ def open_stores(config: Config) -> list[Store]:
     stores = [open_store(config.for_store(name)) for name in config.store_names]
     for one, other in combinations(stores, 2):
         place, other_place = Path(one.describe()), Path(other.describe())
+        names = f"{one.config.store_name} and {other.config.store_name}"
+        if one.cold_place() and one.cold_place() == other.cold_place():
+            raise ConfigError(f"stores: {names} have the same cold.url. Give each a prefix of its own.")
         if place.is_relative_to(other_place) or other_place.is_relative_to(place):
-            names = f"{one.config.store_name} and {other.config.store_name}"
             raise ConfigError(f"stores: {names} are in the same place. Give each a directory or table of its own.")
     return stores

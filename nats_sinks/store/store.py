@@ -64,6 +64,10 @@ class Store(Sink):
     def make_cold_tier(self) -> ColdTier | None:
         return None
 
+    def cold_place(self) -> str | None:
+        """Name where its cold tier is, which no other store may share."""
+        return None
+
     def ignore_cold_copy(self) -> None:
         """From now on read only the place that is written, and let no bucket stand in for it if it is empty."""
 

@@ -17,13 +17,13 @@ from nats_sinks.store.log import Archived, Erasure, Log
 from nats_sinks_file.cold.artifacts import MARK_PREFIX
 from nats_sinks_file.cold.local import LocalFiles
 from nats_sinks_file.cold.restore import Restorer
-from nats_sinks_file.cold.stub import PURGE, read_pin
+from nats_sinks_file.cold.stub import PURGE, STUB, read_pin
 from nats_sinks_file.cold.tier import FileColdTier, waiting_segments
 from nats_sinks_file.compression import BackgroundCompression, Copy, uncompressed_segments
 from nats_sinks_file.index import lookup_keys
 from nats_sinks_file.locks import Lock, WriterLock, refuse_root_in_others_store
 from nats_sinks_file.options import FileOptions
-from nats_sinks_file.segment_file import Segment
+from nats_sinks_file.segment_file import COMPRESSED, Segment
 from nats_sinks_file.segments import LogFiles
 from nats_sinks_file.storage import FileStorage
 from nats_sinks_file.writer import Writer
@@ -53,6 +53,7 @@ class FileLog(Log):
     def probe(self) -> str:
         require_writable_directory(self._directory, "sink.directory")
         refuse_root_in_others_store(self._directory)
+        self._refuse_absent_bucket()
         continuity = Continuity(self.storage, self.state)
         continuity.breaks()
         bucket = self._probe_bucket()
@@ -79,6 +80,18 @@ class FileLog(Log):
             raise ConfigError(f"sink.cold.lock_for: {tier.bucket.url} has no object lock. Turn that on for the bucket.")
         return f", and {tier.bucket.url} can be listed"
 
+    def _refuse_absent_bucket(self) -> None:
+        """Waiting would not mend this, as it does an outage."""
+        if self._folder.bucket or not self._directory.exists():
+            return
+        names = self._folder.listing().names
+        for stub in self._folder.ending_in(STUB):
+            if names.isdisjoint([f"{stub.stem}.jsonl", f"{stub.stem}.jsonl{COMPRESSED}"]) and (pin := read_pin(stub)):
+                raise ConfigError(
+                    f"{self._config.store_key}.cold: some segments are only in {pin.url}. Put that section back. "
+                    "To leave the bucket, `nats-sink copy` the store to a new directory."
+                )
+
     def _refuse_new_store_over_bucket(self) -> None:
         if (tier := self._cold_tier()) and tier.logs_in_bucket():
             raise IntegrityError(
@@ -89,6 +102,7 @@ class FileLog(Log):
     def start(self) -> None:
         with self.storage.faults():
             self._is_daemon = True
+            self._refuse_absent_bucket()
             self._prepare_directory(Consent())
             self._take_daemon_lock()
         self.store_id()

@@ -21,12 +21,16 @@ class FileStore(Store):
             if path.is_relative_to(self.options.directory):
                 raise ConfigError(f"ledger.{key}: is inside sink.directory, which it must vouch for. Move it out.")
         folder = self.storage.folder
-        folder.bucket_may_stand_in = True
+        folder.bucket_may_stand_in = not config.is_replica  # A follower uploads nothing, so that would be another's.
         if folder.bucket and config.artifacts:
             self.artifacts = ColdArtifacts(config.artifacts.directory, folder.path, folder.bucket)
 
     def make_storage(self) -> FileStorage:
         return FileStorage(self.options)
+
+    def cold_place(self) -> str | None:
+        cold = self.options.cold
+        return f"{cold.url} {(cold.endpoint_url or '').rstrip('/')}" if cold else None
 
     def ignore_cold_copy(self) -> None:
         self.storage.folder.bucket_may_stand_in = False

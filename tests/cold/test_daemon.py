@@ -134,3 +134,16 @@ def test_a_drain_uploads_though_a_follower_stays_behind(site, bucket, monkeypatc
         site.configure(followers={"siem": {"type": "http", "url": receiver.url}})
         assert "siem stays behind" in drain(site, tracks(10), code=1)
     assert records_in_bucket(site) == 10
+
+
+def test_a_bucket_is_not_shared_left_out_or_taken_for_a_replica(site, bucket):
+    go_cold(site, bucket)
+    drain(site, tracks(3))
+    twin = site.settings["sink"] | {"directory": "twin"}
+    site.configure(stores={"twin": twin})
+    assert "same cold.url" in run(site, "validate", code=2).output
+    site.configure(stores=None, followers={"twin": twin})
+    assert "OK" not in run(site, "verify", "--store", "twin", code=1).output
+    site.configure(followers=None, sink={"cold": None})
+    assert "Put that section back" in drain(site, code=2)
+    assert "Put that section back" in run(site, "test-sink", code=1).output

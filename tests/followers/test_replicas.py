@@ -152,3 +152,23 @@ def test_the_edge_example_stores_through_an_outage_of_its_link(site, place, monk
         daemon.stop()
         assert_same(site, centre)
         assert len(surviving(centre)) == 10
+
+
+def test_a_lost_store_is_restored_from_its_follower_and_an_older_backup_leaves_that_alone(site, place, impatient):
+    follow(site, replica := place("file", site))
+    drain(site, numbered(1))
+    older = shutil.copytree(site.store, site.directory / "older")
+    drain(site, numbered(1))
+    shutil.rmtree(site.store)
+    assert "recover --moved" in run(site, "recover", "--moved", "--store", "standby", code=2).output
+    copy(site, site, "--store", "standby")
+    run(site, "recover", "--moved")
+    drain(site, numbered(1))
+    assert surviving(site) == surviving(replica) == [1, 2, 3]
+
+    shutil.rmtree(site.store)
+    older.rename(site.store)
+    run(site, "recover", "--accept")
+    before = logs_of(replica)
+    assert "give followers.standby an empty place" in drain(site, code=1)
+    assert logs_of(replica) == before

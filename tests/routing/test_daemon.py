@@ -18,6 +18,7 @@ from nats_sinks.store.plugins import open_store
 from nats_sinks.testing.custody import running_custody
 from tests.admission.helpers import deliver_again, files_of
 from tests.evidence.helpers import ask, run
+from tests.retention.helpers import keep_artifacts
 from tests.support.admit import MINIMAL
 from tests.support.site import message, numbered, wait_for
 
@@ -259,3 +260,25 @@ def test_there_is_no_head_start_unless_all_is_as_at_a_clean_stop(site):
     path.write_text(json.dumps(note))
     with_lists(site, routes=[])
     assert asyncio.run(take()) is None
+
+
+def test_a_mistyped_place_makes_no_store_and_a_new_name_leaves_no_artifacts_behind(site):
+    site.add_stream("OBJ_bulk", ["$O.bulk.C.>", "$O.bulk.M.>"])
+    keep_artifacts(site)
+    add_secret_store(site)
+    drain(site, marked("SECRET"))
+    secret = site.settings["stores"]["secret"]
+    site.configure(stores={"secret": secret | {"directory": "secert"}})
+    with pytest.raises(ConfigError, match="correct its place"):
+        drain(site)
+    assert not (site.directory / "secert").exists()
+
+    with_lists(site, stores={"vault": secret}, routes=[SECRET_ROUTE | {"store": "vault"}])
+    assert "had the name `secret`" in run(site, "test-sink", code=1).output
+    with pytest.raises(ConfigError, match="had the name `secret`"):
+        drain(site)
+    (site.directory / "artifacts/stores/secret").rename(site.directory / "artifacts/stores/vault")
+    drain(site, marked("SECRET"))
+    assert sequences(site, "vault") == [1, 2]
+    site.configure(followers={"siem": {"type": "http", "url": "http://127.0.0.1:1/", "token_env": "SIEM_TOKEN"}})
+    assert "followers.siem.token_env: " in run(site, "validate", code=2).output
