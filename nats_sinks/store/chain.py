@@ -3,7 +3,7 @@
 import logging
 import secrets
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from nats_sinks.common.strictjson import encode
@@ -61,20 +61,26 @@ class Chain:
     def sign_batch(self, lines: list[bytes], keep: Callable[[list[bytes]], None]) -> Signed:
         """Stamp and sign the lines of a Batch. `keep` gets the stamped lines, a few at a time."""
         now, leaves = time.time_ns(), list[bytes]()
-        while (start := len(leaves)) < len(lines):
-            count = _GROUP_BYTES // len(lines[start]) + 1
-            keep(group := stamped(lines[start : start + count], self.size + start, now))
+        for group in self.stamped_groups(lines, now):
+            keep(group)
             leaves += leaf_hashes(group)
-        return self._sign(leaves, now)
+        return self.sign(leaves, now)
+
+    def stamped_groups(self, lines: list[bytes], now: int) -> Iterator[list[bytes]]:
+        start = 0
+        while start < len(lines):
+            count = _GROUP_BYTES // len(lines[start]) + 1
+            yield stamped(lines[start : start + count], self.size + start, now)
+            start += count
 
     def sign_notices(self, notices: Sequence[Notice]) -> tuple[list[bytes], Signed]:
         now = time.time_ns()
         for index, notice in enumerate(notices, self.size):
             notice.log_index, notice.stored_at_ns = index, now
         lines = list(map(encode, notices))
-        return lines, self._sign(leaf_hashes(lines), now)
+        return lines, self.sign(leaf_hashes(lines), now)
 
-    def _sign(self, leaves: list[bytes], now: int) -> Signed:
+    def sign(self, leaves: list[bytes], now: int) -> Signed:
         before = self.head.tree() if self.head else Tree()
         tree, roots = before.grow(leaves, self._storage.subtree_height)
         return Signed(Commit.sign(self.log, tree, leaves, self._signer), now, roots)

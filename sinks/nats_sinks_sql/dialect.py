@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 from nats_sinks.errors import StoreUnavailable
-from nats_sinks_sql.schema import DAY_NS, Column, Index, Row, Schema, Table
+from nats_sinks_sql.schema import DAY_NS, Column, Index, Row, Rows, Schema, Table
 
 if TYPE_CHECKING:
     from nats_sinks_sql.partitions import Partitions
@@ -50,8 +50,11 @@ class Session(ABC):
     def select(self, sql: str, *binds: object) -> list[Any]: ...
 
     @abstractmethod
-    def insert(self, *loads: tuple[Table, Sequence[Row]]) -> None:
-        """One transaction, durable on return. After Conflict or RowRefused it is rolled back, else unknown."""
+    def insert(self, *loads: tuple[Table, Rows]) -> None:
+        """One transaction, durable on return. After Conflict or RowRefused it is rolled back, else unknown.
+
+        It reads each load to its end before it looks at the next, which may be filled only then.
+        """
 
     @abstractmethod
     def modify(self, *steps: Step) -> None:

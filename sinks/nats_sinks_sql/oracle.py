@@ -15,7 +15,7 @@ from nats_sinks_sql.oracle_leases import Leases
 from nats_sinks_sql.oracle_lobs import OWNER, check_lobs, storage_clause
 from nats_sinks_sql.oracle_login import Login, OracleOptions, close, error_code, oracledb
 from nats_sinks_sql.partitions import OraclePartitions
-from nats_sinks_sql.schema import DAY_NS, FENCE, Column, Index, Row, Table, bare_name
+from nats_sinks_sql.schema import DAY_NS, FENCE, Column, Index, Row, Rows, Table, bare_name
 from nats_sinks_sql.store import SqlStore
 
 logger = logging.getLogger(__name__)
@@ -232,12 +232,12 @@ class OracleSession(Session):
                 cursor.prepare(text, cache_statement=False)
         return rows
 
-    def insert(self, *loads: tuple[Table, Sequence[Row]]) -> None:
+    def insert(self, *loads: tuple[Table, Rows]) -> None:
         def statement(table: Table) -> str:
             names = ", ".join(column.name for column in table.columns)
             return f"INSERT INTO {table.name} ({names}) VALUES ({', '.join('?' * len(table.columns))})"
 
-        self.modify(*((statement(table), table.columns, rows) for table, rows in loads))
+        self.modify(*((statement(table), table.columns, list(rows)) for table, rows in loads))
 
     def modify(self, *steps: tuple[str, Sequence[Column], Sequence[Row]]) -> None:
         try:

@@ -18,7 +18,7 @@ from nats_sinks_sql.dialect import Conflict, Dialect, NoPartition, RowRefused, S
 from nats_sinks_sql.options import SqlOptions
 from nats_sinks_sql.partitions import PostgresPartitions
 from nats_sinks_sql.reserved import POSTGRES_WORDS
-from nats_sinks_sql.schema import Column, Index, Row, Table, bare_name
+from nats_sinks_sql.schema import Column, Index, Row, Rows, Table, bare_name
 from nats_sinks_sql.store import SqlStore
 
 try:
@@ -285,7 +285,7 @@ class PostgresSession(Session):
         self._dialect.note_run(sql, binds)
         return rows
 
-    def insert(self, *loads: tuple[Table, Sequence[Row]]) -> None:
+    def insert(self, *loads: tuple[Table, Rows]) -> None:
         with self._call():
             try:
                 self._load(loads)
@@ -293,7 +293,7 @@ class PostgresSession(Session):
                 self._may_copy = False
                 self._load(loads)
 
-    def _load(self, loads: Sequence[tuple[Table, Sequence[Row]]]) -> None:
+    def _load(self, loads: Sequence[tuple[Table, Rows]]) -> None:
         with self._db.transaction(), self._db.cursor() as cursor:
             for table, rows in loads:
                 if rows:
@@ -430,7 +430,7 @@ def _as_text(values: Iterable[object]) -> list[object]:
     return [value.decode() if isinstance(value, bytes) else value for value in values]
 
 
-def _copy_rows(cursor: psycopg.Cursor[Any], table: Table, rows: Sequence[Row]) -> None:
+def _copy_rows(cursor: psycopg.Cursor[Any], table: Table, rows: Rows) -> None:
     names = ", ".join(column.name for column in table.columns)
     with cursor.copy(f"COPY {table.name} ({names}) FROM STDIN (FORMAT BINARY)") as copy:
         copy.set_types([_COPY_TYPES[column.kind] for column in table.columns])
@@ -438,7 +438,7 @@ def _copy_rows(cursor: psycopg.Cursor[Any], table: Table, rows: Sequence[Row]) -
             copy.write_row(row)
 
 
-def _insert_rows(cursor: psycopg.Cursor[Any], table: Table, rows: Sequence[Row]) -> None:
+def _insert_rows(cursor: psycopg.Cursor[Any], table: Table, rows: Rows) -> None:
     names = ", ".join(column.name for column in table.columns)
     binds = ", ".join(["%s"] * len(table.columns))
     cursor.executemany(f"INSERT INTO {table.name} ({names}) VALUES ({binds})", map(_as_text, rows))

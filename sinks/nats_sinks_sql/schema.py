@@ -1,6 +1,7 @@
 """The tables, for any database. A line's exact bytes are the truth, and every other column is derived from them."""
 
-from typing import Literal, NamedTuple
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, Protocol
 
 from nats_sinks.admission.lineage import ID_FIELDS
 
@@ -9,6 +10,14 @@ Row = tuple[object, ...]
 
 TEXT_BYTES = 512
 SUBTREE_HEIGHT = 6
+
+
+class Rows(Protocol):
+    """They can be read more than once."""
+
+    def __len__(self) -> int: ...
+
+    def __iter__(self) -> Iterator[Row]: ...
 
 
 class Column(NamedTuple):

@@ -22,7 +22,7 @@ from nats_sinks_sql import zones
 from nats_sinks_sql.dialect import Dialect, NoPartition, Session, Step
 from nats_sinks_sql.erased import Erased
 from nats_sinks_sql.rows import CommitRow, fit, line_of, subtrees_key
-from nats_sinks_sql.schema import INTEGER, LOG_ID, LOOKUP_FIELDS, MOVED, REPLICA, SUBTREE_HEIGHT, Row, Table
+from nats_sinks_sql.schema import INTEGER, LOG_ID, LOOKUP_FIELDS, MOVED, REPLICA, SUBTREE_HEIGHT, Rows, Table
 from nats_sinks_sql.statements import COMMITS_PAGE, PAGE, Statements
 
 _SEQUENCES_AT_ONCE = 50_000
@@ -192,7 +192,7 @@ class SqlStorage(Storage):
 
     # Writing, for the Log and the Replica
 
-    def insert(self, times: Iterable[int], *loads: tuple[Table, Sequence[Row]]) -> None:
+    def insert(self, times: Iterable[int], *loads: tuple[Table, Rows]) -> None:
         """Commit rows, among them events with these JetStream times."""
         if self.is_partitioned and self.partitions.needs_fence(min(times := list(times), default=END)):
             self.session.fence()

@@ -1,10 +1,11 @@
 """One worker's log: leased, checked, and grown by one transaction a batch."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
 from nats_sinks.errors import StoreUnavailable
+from nats_sinks.ledger.tree import leaf_hashes
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Notice, Ref
 from nats_sinks.store.chain import Chain, Signed, new_log_id
@@ -25,6 +26,37 @@ from nats_sinks_sql.storage import SqlStorage, is_log_id
 _MAINTENANCE_WAIT_SECONDS = 60
 _HEAD_CHECK_SECONDS = 1.0
 _STORE_ROW = "store-"
+
+
+class _BatchRows:
+    """The rows of the events table, hashed and made as they are read, so that the database works meanwhile.
+
+    Each reading signs the batch anew, and at its end fills in the rows of the other two tables.
+    """
+
+    signed: Signed
+
+    def __init__(self, chain: Chain, batch: Batch) -> None:
+        self._chain, self._batch = chain, batch
+        self.keys: list[Row] = []
+        self.commits: list[Row] = []
+
+    def __len__(self) -> int:
+        return len(self._batch)
+
+    def __iter__(self) -> Iterator[Row]:
+        chain, now = self._chain, time.time_ns()
+        lines, leaves, keys = list[bytes](), list[bytes](), list[Row]()
+        for group in chain.stamped_groups(self._batch.lines, now):
+            derived = self._batch.derived[len(lines) : len(lines) + len(group)]
+            events, more_keys = record_rows(chain.log, chain.size + len(lines), now, derived, group)
+            lines += group
+            leaves += leaf_hashes(group)
+            keys += more_keys
+            yield from events
+        self.signed = chain.sign(leaves, now)
+        self.keys[:] = [*keys, *subtree_rows(chain.log, chain.size, self.signed.roots)]
+        self.commits[:] = [commit_row(chain.log, self.signed.commit, lines, None)]
 
 
 class Writer:
@@ -145,27 +177,25 @@ class Writer:
         return self.append(Batch.of([record], self._owner.derive))
 
     def _insert_records(self, batch: Batch) -> None:
-        lines: list[bytes] = []
-        signed = self.chain.sign_batch(batch.lines, lines.extend)
-        events, keys = record_rows(self.chain.log, self.chain.size, signed.stored_at_ns, batch.derived, lines)
-        self._commit(
-            signed, events, keys, commit_row(self.chain.log, signed.commit, lines, None), batch.jetstream_times
-        )
+        schema, rows = self._schema, _BatchRows(self.chain, batch)
+        loads = (schema.events, rows), (schema.keys, rows.keys), (schema.commits, rows.commits)
+        self._storage.insert(batch.jetstream_times, *loads)
+        self._advance(rows.signed)
 
     def add_notices(self, notices: Sequence[Notice]) -> list[Ref]:
         for notice in notices:
             lines, signed = self.chain.sign_notices([notice])
             if notice.kind == "hold":
                 self._session.fence()
-            self._commit(signed, [], [], commit_row(self.chain.log, signed.commit, lines, notice), [])
+            keys = list(subtree_rows(self.chain.log, self.chain.size, signed.roots))
+            commit = commit_row(self.chain.log, signed.commit, lines, notice)
+            self._storage.insert([], (self._schema.keys, keys), (self._schema.commits, [commit]))
+            self._advance(signed)
             if notice.kind == "hold" and self._holds_at_lock is not None:
                 self._holds_at_lock += 1
         return [Ref(self.chain.log, notice.log_index) for notice in notices]
 
-    def _commit(self, signed: Signed, events: list[Row], keys: list[Row], commit: Row, times: list[int]) -> None:
-        keys = [*keys, *subtree_rows(self.chain.log, self.chain.size, signed.roots)]
-        schema = self._schema
-        self._storage.insert(times, (schema.events, events), (schema.keys, keys), (schema.commits, [commit]))
+    def _advance(self, signed: Signed) -> None:
         self.chain.advance(signed.commit)
         if self._untallied is not None:
             filled = range(signed.commit.first // zones.SIZE, signed.commit.size // zones.SIZE)
