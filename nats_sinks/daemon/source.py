@@ -177,7 +177,7 @@ class Source:
         """Start what only a store has: its account of the stream, and notices of letters."""
         first = self._outlets[0]
         assert first.store
-        self._routes_changed_at_ns, self._early_epoch = routes_changed_at_ns, -1
+        self._routes_changed_at_ns = routes_changed_at_ns
         await ownership.name_store(self.consumer, self.config, store_id)
         books = await Books.open(journal, self._observer)
         healer = Healer(self.connection, self._in_flight, self._admit, self._observer)
@@ -254,8 +254,11 @@ class Source:
         self._shared.pool.take(deliveries, self._intake)
 
     def _has_room(self) -> bool:
-        if self._early_epoch not in (None, self.connection.epoch):
-            return False
+        if self._early_epoch is not None:
+            # Once all stores work, pulls pause so that the accounts can start.
+            is_outage = any(outlet.is_down or not outlet.opened.is_set() for outlet in self._outlets)
+            if not (is_outage and self._early_epoch == self.connection.epoch):
+                return False
         if self._accountant and not self._accountant.may_pull:
             return False
         if all(outlet.thread.retrier.holding for outlet in self._outlets):
