@@ -38,7 +38,8 @@ MAX_FAULTS = 10_000
 _WRITER_GRACE_SECONDS = 1.5
 _PIECE_ENTRIES = 30_000
 """The least that is worth a process. Each piece also has some fixed work, so a huge log gets larger ones."""
-_MAX_PIECES = 512
+_ENOUGH_PIECES = 512
+_MAX_PIECE_ENTRIES = 200_000  # What is found in a piece is held in memory.
 _MAX_PROCESSES = 16
 _REMARKS = ("set_aside", "discontinuity")
 
@@ -233,7 +234,8 @@ class StoreCheck:
         early = [(tree_before(storage, log, max(0, first - 1)).size, last) for first, last in wanted]
         for first, last in ranges.merge(early):
             span, before = Span(log, first, min(last + 1, size)), None
-            for seam in storage.seams(span, max(_PIECE_ENTRIES, (span.stop - span.start) // _MAX_PIECES)):
+            step = max(_PIECE_ENTRIES, min((span.stop - span.start) // _ENOUGH_PIECES, _MAX_PIECE_ENTRIES))
+            for seam in storage.seams(span, step):
                 if (after := tree_before(storage, log, seam)).size == seam:
                     yield _Piece(Span(log, first, seam), before, after)
                     first, before = seam, after
