@@ -93,7 +93,7 @@ def test_oracle_lookups_spell_their_order_as_the_index_that_they_find_does(oracl
     def look_up():
         with open_store(oracle_site.config) as store:
             store.dialect.statements_run = {}
-            assert len(list(store.storage.candidates("track_id", ["T"], None))) == 130
+            assert sum(stop - start for _, start, stop in store.storage.candidates("track_id", ["T"], None)) == 130
             [sql] = (each for each in store.dialect.statements_run if "e.TRACK_ID = ?" in each)
         return sql.partition("ORDER BY ")[2].rpartition(") x")[0].replace("e.", "")
 

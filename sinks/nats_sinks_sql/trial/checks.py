@@ -315,7 +315,7 @@ class SqlTrial(Trial):
             _require("Records counted", sum(store.storage.counts().values()), self._records)
             _require(
                 "Records paged through",
-                sum(1 for _ in store.storage.candidates("subject", ["trial.events"], None)),
+                sum(stop - start for _, start, stop in store.storage.candidates("subject", ["trial.events"], None)),
                 self._records,
             )
         return "Ids, time windows, metadata paths, pages and counts gave the right records"
@@ -373,6 +373,7 @@ class SqlTrial(Trial):
             log = storage.logs()[0]
             storage.zones.saved(log)
             list(storage.notice_candidates(["hold"], Span(log, 0, END)))
+            list(storage.notice_candidates_backwards(["hold"]))
             storage.lines(Span(log, 0, 1))
             storage.select(storage.sql.record_time, log, 0)
             _require("Deliveries", len(list(storage.arrivals(STREAM, 1, 100))), 100)
