@@ -48,14 +48,13 @@ def test_only_the_period_is_read(site, monkeypatch):
     for _ in range(6):
         times.append(now())
         site.drain(numbered(3000))
-    lines_read, decode = [], Reader.decode
+    lines_read, decode = [], Reader.decode_apart
 
     def counting(reader, log, lines):
-        for each in decode(reader, log, lines):
-            lines_read.append(None)
-            yield each
+        lines_read.extend(lines)
+        return decode(reader, log, lines)
 
-    monkeypatch.setattr(Reader, "decode", counting)
+    monkeypatch.setattr(Reader, "decode_apart", counting)
     check(site, "--since", times[3], "--until", times[4], stored=3000)
     assert 3000 <= len(lines_read) < 10_000
 
