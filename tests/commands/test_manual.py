@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 
@@ -15,12 +16,12 @@ ROOT = Path(__file__).parents[2]
 PAGES = sorted([ROOT / "README.md", *ROOT.glob("docs/*.md")])
 # The other pages' commands run in tests/developers, tests/operations and tests/sql.
 RUN_HERE = ["README.md", "docs/operating.md", "docs/admission.md", "docs/auditing.md", "docs/retention.md"]
-RUN_HERE += ["docs/selecting.md"]
+RUN_HERE += ["docs/selecting.md", "docs/upgrading.md"]
 
 
 def commands_in(page):
-    blocks = re.findall(r"^```sh\n(.*?)^```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
-    return [line for block in blocks for line in block.splitlines() if line.startswith("nats-sink ")]
+    blocks = re.findall(r"^ *```sh\n(.*?)^ *```", (ROOT / page).read_text(), re.MULTILINE | re.DOTALL)
+    return [line for block in blocks for line in dedent(block).splitlines() if line.startswith("nats-sink ")]
 
 
 def add_witnesses(folder, witness, authority):
