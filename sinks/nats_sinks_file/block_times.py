@@ -1,20 +1,18 @@
-"""The part of the index by which a time window leaves blocks unread. A block that it lacks is read."""
+"""The part of the index by which a time window leaves blocks unread. A block with no sound row is read."""
 
 import sqlite3
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+from zlib import crc32
 
 from nats_sinks.records.record import Entry, Notice, Record
 from nats_sinks.store.storage import END, Wanted
 
 _CLOCKS = ("created", "jetstream", "stored")
-_COLUMNS = [(f"{clock}_{end}", widen) for clock in _CLOCKS for end, widen in (("from", "min"), ("to", "max"))]
+_COLUMNS = [f"{clock}_{end} INTEGER" for clock in _CLOCKS for end in ("from", "to")]
 _BLOCKS_IN_A_HINT = 16
 
-SCHEMA = f"CREATE TABLE times (block INTEGER PRIMARY KEY, {', '.join(f'{name} INTEGER' for name, _ in _COLUMNS)});"
-_WIDEN = "INSERT INTO times VALUES (?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET " + ", ".join(
-    f"{name} = {widen}({name}, excluded.{name})" for name, widen in _COLUMNS
-)
+SCHEMA = f"CREATE TABLE times (block INTEGER PRIMARY KEY, {', '.join(_COLUMNS)}, checksum INTEGER);"
 
 
 class Times(NamedTuple):
@@ -52,6 +50,17 @@ class Times(NamedTuple):
         return self.joined(other) == self
 
 
+_ANY_TIME = Times(*(-END, END) * len(_CLOCKS))
+
+
+def _checksum(values: tuple[object, ...]) -> int:
+    return crc32(repr(values).encode())
+
+
+def _is_sound(row: tuple[object, ...]) -> bool:
+    return _checksum(row[:-1]) == row[-1]
+
+
 class BlockTimes:
     """Any method may raise sqlite3.Error. Writing is part of the index's transaction."""
 
@@ -63,9 +72,9 @@ class BlockTimes:
         """Return those of the blocks that have no message in the window."""
         self.save()
         clock = _checked(wanted.clock)
-        query = f"SELECT block FROM times WHERE block >= ? AND block < ? AND ({clock}_to < ? OR {clock}_from > ?)"
+        query = f"SELECT * FROM times WHERE block >= ? AND block < ? AND ({clock}_to < ? OR {clock}_from > ?)"
         rows = self._db.execute(query, (blocks.start, blocks.stop, wanted.since_ns, wanted.until_ns))
-        return {block for (block,) in rows}
+        return {row[0] for row in rows if _is_sound(row)}
 
     def within(self, wanted: Wanted) -> list[tuple[int, int]]:
         """Return the earliest and latest time of the blocks that may have a message in the window, some at a time."""
@@ -76,10 +85,14 @@ class BlockTimes:
         )
         return self._db.execute(query, (wanted.since_ns, wanted.until_ns)).fetchall()
 
-    def of(self, first_block: int, last_block: int) -> dict[int, Times | None]:
-        """None stands for a row that is damaged."""
+    def of(self, first_block: int, last_block: int) -> dict[int, Times]:
         rows = self._db.execute("SELECT * FROM times WHERE block BETWEEN ? AND ?", (first_block, last_block))
-        return {row[0]: Times(*row[1:]) if all(type(value) is int for value in row) else None for row in rows}
+        return {row[0]: Times(*row[1:-1]) for row in rows if _is_sound(row)}
+
+    def go_on_with(self, block: int) -> None:
+        """Call it for a block that has records already. If its row is lost, later ones must not stand for all."""
+        if not self.of(block, block):
+            self.add(block, _ANY_TIME)
 
     def add(self, block: int, times: Times | None) -> None:
         if times:
@@ -92,7 +105,10 @@ class BlockTimes:
 
     def save(self) -> None:
         if self._unsaved:
-            self._db.executemany(_WIDEN, [(block, *times) for block, times in self._unsaved.items()])
+            saved = self.of(min(self._unsaved), max(self._unsaved))
+            rows = [(block, *times.joined(saved.get(block))) for block, times in self._unsaved.items()]
+            insert = "INSERT OR REPLACE INTO times VALUES (?, ?, ?, ?, ?, ?, ?, ?)"
+            self._db.executemany(insert, [(*row, _checksum(row)) for row in rows])
             self._unsaved.clear()
 
 

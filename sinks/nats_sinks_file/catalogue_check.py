@@ -19,12 +19,12 @@ def _times_of_records(entries: Iterable[Entry]) -> Times | None:
 
 
 def _hidden(
-    periods: dict[int, Period], times: dict[int, Times | None], block: int, period: Period, its_times: Times
+    periods: dict[int, Period], times: dict[int, Times], block: int, period: Period, its_times: Times
 ) -> str | None:
     """Say what the saved periods and times hide of a block's records."""
     if not (block in periods and periods[block].covers(period)):
         return f"from retention when entry {period.first} was stored"
-    if block in times and not ((saved := times[block]) and saved.covers(its_times)):
+    if block in times and not times[block].covers(its_times):
         return f"records from --since and --until, from about entry {period.first} on"
     return None
 

@@ -43,7 +43,7 @@ _JUMP = 2**20
 _MAX_GROUPS = 2**12
 """Looking up more groups than this costs more than reading their runs."""
 
-VERSION = 5
+VERSION = 6
 SCHEMA = f"""
 CREATE TABLE progress (id INTEGER PRIMARY KEY, size INTEGER NOT NULL, json BLOB NOT NULL, checksum INTEGER NOT NULL);
 CREATE TABLE postings (id INTEGER PRIMARY KEY, words BLOB NOT NULL, checksum INTEGER NOT NULL);

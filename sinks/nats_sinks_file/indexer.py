@@ -88,6 +88,8 @@ class Indexer(Index):
             if self._db.execute(query).fetchone() != (self.done.claims_removed, self.done.claims > 0):
                 raise sqlite3.DatabaseError("it has lost some identities")
             self._load(self.done.size // RUN)
+            if self.catalogue.periods(open_block := self.done.size // BLOCK, open_block):
+                self.times.go_on_with(open_block)
             self._catch_up(files)
             self._notices: deque[tuple[int, str]] = deque()
             self._notices_from = self.done.size

@@ -12,6 +12,7 @@ from nats_sinks.common.times import format_time
 from nats_sinks.records.record import Notice
 from nats_sinks.store import receipts
 from nats_sinks.store.plugins import open_store
+from nats_sinks_file import block_times
 from nats_sinks_file import storage as file_storage
 from nats_sinks_sql import storage as sql_storage
 from tests.audit.offline import EPOCH_NS, tracked
@@ -93,13 +94,30 @@ def test_windows_give_what_a_scan_does_whatever_the_times(offline, monkeypatch):
     assert ask(offline, "verify")["ok"]
 
 
-@pytest.mark.parametrize("change", ["created_to = created_to - 1", "stored_from = 'x'"])
-def test_verify_reports_times_that_would_hide_a_record(offline, change):
-    offline.fill(300)
+def change_times(offline, statement):
     with sqlite3.connect(next(offline.store.glob("*.sqlite"))) as index:
-        index.execute(f"UPDATE times SET {change}")
+        index.create_function("checksum", -1, lambda *values: block_times._checksum(values))
+        index.executescript(statement)
     index.close()
+
+
+def test_verify_reports_times_that_would_hide_a_record(offline):
+    offline.fill(300)
+    columns = "block, created_from, created_to, jetstream_from, jetstream_to, stored_from, stored_to"
+    change_times(offline, f"UPDATE times SET created_to = 0; UPDATE times SET checksum = checksum({columns})")
     assert "hides records from --since" in run(offline, "verify", code=1).stdout
+
+
+@pytest.mark.parametrize(
+    "damage", ["UPDATE times SET stored_to = 0", "UPDATE times SET stored_to = 'x'", "DELETE FROM times"]
+)
+def test_damaged_times_hide_no_record(offline, damage):
+    offline.fill(300)
+    change_times(offline, damage)
+    window = "--time", "stored", "--since", "2001-01-01"
+    assert len(exported(offline, *window)) == 300
+    offline.fill(10)
+    assert ask(offline, "verify")["ok"]
 
 
 def test_a_lookup_goes_through_a_long_index_a_part_at_a_time(offline, monkeypatch, count):
