@@ -248,3 +248,17 @@ def test_verify_fails_for_a_receipt_that_left_out_a_hold_in_force(any_site, monk
     release(site, in_force)
     [fault] = ask(site, "verify", code=1)["faults"]
     assert fault["what"] == f"this erasure left out {in_force}, which was in force"
+
+
+def test_what_expires_during_a_run_is_left_for_the_next_and_does_not_fail_it(tmp_path, monkeypatch):
+    with OfflineSite(tmp_path) as site:
+        expire(site)
+        site.write(doomed(2))
+        erase_batch = Eraser.erase
+
+        def with_traffic(eraser, *arguments):
+            erase_batch(eraser, *arguments)
+            site.write(doomed(1, site.sent))
+
+        monkeypatch.setattr(Eraser, "erase", with_traffic)
+        assert (apply(site)["erased"], surviving(site)) == (2, [3])

@@ -1,5 +1,6 @@
 """One whole run of `retention apply` or `erase`: verify, erase, and audit the result."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Self
@@ -166,13 +167,13 @@ class _Round:
         self.holds: list[Hold] = []
         self.zones: list[tuple[str, Zone]] = []
 
-    def run(self, progress: Progress, *, erasing: bool) -> Self:
+    def run(self, progress: Progress, now_ns: int, *, erasing: bool) -> Self:
         eraser, request = self._eraser, self._request
         with eraser.reader() as reader:
             eraser.book.catch_up(reader)
             self.holds = eraser.book.active_holds()
             ids = {hold.id for hold in self.holds}
-            judge = Judge(self._store.config, reader, eraser.book, request, progress)
+            judge = Judge(self._store.config, reader, eraser.book, request, progress, now_ns)
             for batch in _batches(judge, self._judged(judge, reader), request, self.tally, reader):
                 if erasing:
                     eraser.erase(batch, ids, _grounds(request))
@@ -194,11 +195,12 @@ def _erase(
     store: Store, eraser: Eraser, request: Request | None, spans: list[Span] | None, progress: Progress
 ) -> _Round:
     """Erase, and return the round that saw what is left."""
+    now_ns = time.time_ns()  # Under steady traffic, more has expired by the end of any round.
     for _ in range(2):  # A hold that ends during the first round leaves work for a second.
         erased_before = eraser.erased
-        left = _Round(store, eraser, request, spans).run(progress, erasing=True)
+        left = _Round(store, eraser, request, spans).run(progress, now_ns, erasing=True)
         if eraser.erased > erased_before or left.tally.fates[Fate.ERASE]:
-            left = _Round(store, eraser, request, spans).run(progress, erasing=False)
+            left = _Round(store, eraser, request, spans).run(progress, now_ns, erasing=False)
         if not left.tally.fates[Fate.ERASE]:
             break
     store.log.free_erased()

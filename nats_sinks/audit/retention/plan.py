@@ -72,9 +72,10 @@ class Judge:
         book: Book,
         request: Request | None = None,
         progress: Progress = no_progress,
+        now_ns: int | None = None,
     ) -> None:
         self._config, self._reader, self._book, self._request = config, reader, book, request
-        self._keys, self._schedule = ReaderKeys(config), Schedule(config.retention)
+        self._keys, self._schedule = ReaderKeys(config), Schedule(config.retention, now_ns)
         self._sources = {(each.nats.stream, each.nats.consumer) for each in config.by_source()}
         self._search = Search(reader, self._keys, progress)
         self._holds = Scopes((hold.scope for hold in book.active_holds()), self._keys)

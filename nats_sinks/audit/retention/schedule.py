@@ -9,9 +9,9 @@ from nats_sinks.records.record import Record
 
 
 class Schedule:
-    def __init__(self, config: RetentionConfig) -> None:
+    def __init__(self, config: RetentionConfig, now_ns: int | None = None) -> None:
         rules = sorted(config.rules, key=lambda rule: -rule.keep_ns)
-        self._now_ns = time.time_ns()
+        self._now_ns = now_ns or time.time_ns()
         self._for_subject = lru_cache(16_384)(
             lambda subject: [rule for rule in rules if subjects.matches(rule.subject, subject)]
         )
