@@ -76,6 +76,14 @@ def redact_url(url: str) -> str:
     return f"{shown}?{REDACTED}" if question_mark else shown
 
 
+def is_host(name: str | None) -> bool:
+    """Say whether a name can be looked up. One with an empty or overlong label makes `socket` raise no OSError."""
+    try:
+        return bool(name and name.isprintable() and name.encode("idna"))
+    except UnicodeError:
+        return False
+
+
 def split_scheme(url: str) -> tuple[str, str]:
     """Split a URL after its `scheme://`, which may be absent."""
     scheme = re.match(r"[A-Za-z][A-Za-z0-9+]*://", url)

@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, PlainSerializer, SecretStr, create_model, model_validator
 
-from nats_sinks.config.base import ConfigPath, Section, Subject, redact_url
+from nats_sinks.config.base import ConfigPath, Section, Subject, is_host, redact_url
 from nats_sinks.config.routing import DEFAULT_STORE
 from nats_sinks.config.sinks import sink_class
 from nats_sinks.errors import ConfigError
@@ -55,7 +55,7 @@ def is_http_url(text: str) -> bool:
     with suppress(ValueError):
         parts = urlsplit(text)
         is_plain = re.fullmatch(r"[!-~]+", text) and "@" not in parts.netloc and not parts.fragment
-        return bool(is_plain and parts.scheme in ("http", "https") and parts.hostname and parts.port != 0)
+        return bool(is_plain and parts.scheme in ("http", "https") and is_host(parts.hostname) and parts.port != 0)
     return False
 
 

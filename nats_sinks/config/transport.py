@@ -16,6 +16,7 @@ from nats_sinks.config.base import (
     SubjectPattern,
     Switchable,
     encode_login,
+    is_host,
     redact_url,
     split_scheme,
 )
@@ -32,7 +33,8 @@ def _url(text: str) -> str:
     url = encode_login((scheme.lower() or "nats://") + rest)
     with suppress(ValueError):
         parts = urlsplit(url)
-        if parts.scheme in ("nats", "tls", "ws", "wss") and parts.hostname and parts.port != 0 and " " not in url:
+        is_plain = " " not in url and re.fullmatch(r"[!-~]*", parts.path + parts.query)
+        if is_plain and parts.scheme in ("nats", "tls", "ws", "wss") and is_host(parts.hostname) and parts.port != 0:
             return parts.geturl()
     raise ValueError(
         "must be addresses such as nats://127.0.0.1:4222, tls://host:4222 or wss://host, with commas between"
@@ -47,6 +49,12 @@ def _urls(text: str) -> str:
             "has a comma before an `@`. Write one in a password as %2C, and begin each address with nats://"
         )
     return ",".join(map(_url, addresses))
+
+
+def _host(text: str) -> str:
+    if text and not is_host(text):
+        raise ValueError("must be a host's name, such as nats.example.com")
+    return text
 
 
 def _redacted_urls(text: str) -> str:
@@ -98,7 +106,7 @@ class NatsConfig(Section):
     tls_ca_file: ConfigPath | None = None
     tls_cert_file: ConfigPath | None = None
     tls_key_file: ConfigPath | None = None
-    tls_server_name: str | None = None
+    tls_server_name: Annotated[str, AfterValidator(_host)] | None = None
     """The name in the server's certificate, if it is not the one in the address."""
     tls_handshake_first: bool = False
     """For a server with `handshake_first`, or behind a proxy that speaks TLS."""

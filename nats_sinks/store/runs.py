@@ -18,6 +18,7 @@ from nats_sinks.store.storage import END
 PREFIX = b'{"schema":"nats_sinks.erased_run.'
 
 _MAX_SUBTREE = 256  # A lookup checks subtrees of up to this size.
+_MAX_NAME_BYTES = 600  # Each tombstone repeats them. A stream's name has up to 255 bytes, which JSON can double.
 
 
 class _Part(msgspec.Struct):
@@ -49,6 +50,8 @@ def unpack(line: bytes, start: int = 0, stop: int = END) -> list[bytes]:
 @lru_cache(1)
 def _unpack_all(line: bytes) -> tuple[int, list[bytes]]:
     run = _decode(line)
+    if any(len(encode([part.receipt.log, part.group.stream])) > _MAX_NAME_BYTES for part in run.parts):
+        raise ValueError("a name is too long")
     items = items_in([part.group for part in run.parts])
     receipts = (part.receipt for part in run.parts for _ in range(part.group.count))
     listed = sorted(zip(items, receipts, strict=True), key=lambda pair: pair[0].log_index)

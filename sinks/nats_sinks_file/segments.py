@@ -14,6 +14,7 @@ from nats_sinks.common.ranges import Range
 from nats_sinks.ledger.commit import COMMIT_PREFIX, Commit, decode_commit
 from nats_sinks.records.record import Entry, decode_entry
 from nats_sinks.store import runs
+from nats_sinks.store.receipts import MAX_RANGE_RECORDS
 from nats_sinks.store.storage import END, RawBatch
 from nats_sinks_file.cold.outline import Outline, Seen, deliveries_of
 from nats_sinks_file.cold.stub import stub_name
@@ -264,7 +265,7 @@ def batches_in(file: SegmentFile, name: str, number: int | None, start: int) -> 
             lines += tombstones
             size += sum(map(len, tombstones))
             unpacked += len(tombstones) - 1
-        if is_commit or size > _MAX_BATCH_BYTES:
+        if is_commit or size > _MAX_BATCH_BYTES or unpacked > MAX_RANGE_RECORDS:
             yield RawBatch(lines, line[:-1] if is_commit else None, name, None if unpacked else number)
             if number:
                 number += len(lines) - unpacked + (1 if is_commit else 0)

@@ -29,10 +29,10 @@ def main():
     parser.add_argument("--corpus", type=Path, help="fuzz one target in this process, keeping its corpus here")
     arguments = parser.parse_args()
     with atheris.instrument_imports(include=["nats_sinks", "nats_sinks_file"] if arguments.corpus else ["-"]):
-        from tests.fuzz.targets import SEEDS, TARGETS
+        from tests.fuzz.targets import TARGETS, seeds_of
     if arguments.corpus:
         target = TARGETS[arguments.targets[0]]
-        return fuzz(target, SEEDS[target], arguments.seconds, arguments.corpus)
+        return fuzz(target, seeds_of(target), arguments.seconds, arguments.corpus)
     FOUND.mkdir(exist_ok=True)
     failed = []
     for name in arguments.targets or TARGETS:

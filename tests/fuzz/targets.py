@@ -12,7 +12,7 @@ import msgspec
 from nats_sinks.admission.admit import Admission
 from nats_sinks.audit.bundle import Bundle, Growth, Inclusion, check_bundle, parse_bundle
 from nats_sinks.common.strictjson import encode
-from nats_sinks.common.times import format_time, parse_duration, parse_time
+from nats_sinks.common.times import format_time, parse_age, parse_duration, parse_time
 from nats_sinks.config.load import config_from
 from nats_sinks.jetstream.framing import Framer
 from nats_sinks.ledger.commit import Commit, decode_commit
@@ -25,6 +25,7 @@ from nats_sinks.records.record import Notice, Record, Ref, Tombstone, decode_ent
 from nats_sinks_file.folder import Folder, segment_at
 from nats_sinks_file.recovery import read_tail
 from nats_sinks_file.segments import COMMIT_PREFIX, LogFiles
+from tests.fuzz import given, kept
 from tests.support.admit import MINIMAL
 
 LOG = "0001-0123456789ab"
@@ -90,6 +91,12 @@ def admission(data):
 
 def bodies(data):
     _round_trip(b"a", b"", data)
+
+
+def events(data):
+    """CloudEvents in either mode and trace context fill fields or set flags, and the message stays exact."""
+    headers, _, body = data.partition(PARTS)
+    _round_trip(b"a", b"NATS/1.0\r\n%b\r\n\r\n" % headers, body)
 
 
 def records(data):
@@ -163,7 +170,8 @@ def times(data):
     """Only ValueError, and a time fits 64 bits and survives being shown."""
     text = data.decode(errors="replace")
     with suppress(ValueError):
-        assert parse_duration(text) >= 0
+        assert parse_age(text) >= 0
+        assert parse_duration(text) == parse_age(text)
     try:
         nanoseconds = parse_time(text)
     except ValueError:
@@ -187,6 +195,12 @@ _HEADERS = (
     b'Nats-Sinks-Security-Labels: {"owner":"a","releasability":["b"]}\r\nce-id: %41\r\nce-source: b\r\n'
     b"traceparent: 00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01\r\n\r\n"
 )
+_TRACE = "00-0af7651916cd43dd8448eb211c80319c-b7ad6b7169203331-01"
+_EVENT = encode({"id": "a", "source": "/b", "time": "2027-01-27T00:53:20Z", "causationid": 7, "traceparent": _TRACE})
+_EVENT_HEADERS = (
+    'ce-id: "a\\"%C3%A5"\r\nce-source: %2Fb\r\nce-time: 2027-01-27T00%3A53%3A20Z\r\nce-correlationid: c\r\n'
+    f"ce-traceparent: {_TRACE}\r\ntraceparent: 01{_TRACE[2:]}-more\r\nNats-Sequence: 1\r\nNats-Time-Stamp: 1801011200"
+).encode()
 _RECORD: Record = msgspec.structs.replace(
     _admission().admit(Delivery(b"a.\xff", _HEADERS, b' {"a":\n1}', "S", 1, 1, "C", 1, 1)), salt=bytes(16)
 )
@@ -204,6 +218,20 @@ SEEDS = {
     segments: [b"\n".join([LINES[0], encode(COMMITS[0]), LINES[1], encode(COMMITS[1]), end]) for end in (b"", b"{")],
     notes: [text.encode() for text in (*NOTES, str(SIGNER.verifier), SIGNER.secret_text())],
     proofs: [PROOF.encode(), encode(BUNDLE)],
-    times: [b"2024-01-02T03:04:05.123456789+01:30", b"2261-12-31 23:59z", b"1678W011T00,5", b"1.5h", b"90 days"],
+    times: [
+        *(b"2024-01-02T03:04:05.123456789+01:30", b"2261-12-31 23:59z", b"1678W011T00,5", b"1801011200.5"),
+        *(b"Wed, 27 Jan 2027 00:53:20 GMT", b"2027-01-27 00:53:20 +0000 UTC", b"1.5h", b"90 days", b"15m"),
+    ],
+    events: [
+        _EVENT_HEADERS + PARTS + b"{}",
+        b"Content-Type: application/cloudevents+json; charset=utf-8" + PARTS + _EVENT,
+    ],
+    **kept.seeds(),
+    **given.seeds(),
 }
 TARGETS = {target.__name__: target for target in SEEDS}
+
+
+def seeds_of(target):
+    """Those that take time to make are a function."""
+    return list(seeds() if callable(seeds := SEEDS[target]) else seeds)

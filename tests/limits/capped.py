@@ -14,12 +14,12 @@ HUGE = CAP + 2**24
 needs_cap = pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
 
 
-def capped(*arguments, code, **options):
+def capped(*arguments, code, most=CAP, **options):
     """Everything that the command said."""
     environment = os.environ | {"MALLOC_ARENA_MAX": "1"}  # Each arena reserves 64 MiB that it may never use.
 
     def cap():
-        resource.setrlimit(resource.RLIMIT_AS, (CAP, CAP))
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
 
     done = cli(*arguments, code=code, preexec_fn=cap, env=environment, **options)
     return done.stdout + done.stderr
