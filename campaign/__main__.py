@@ -8,13 +8,22 @@ from pathlib import Path
 from typing import Any
 
 from campaign.faults import NAMES
+from campaign.full.faults import ALL as FULL_FAULTS
+from campaign.full.leg import Settings as FullSettings
+from campaign.full.run import run as run_full
 from campaign.losses.faults import ALL as LOSS_FAULTS
 from campaign.losses.run import run as run_losses
-from campaign.routes.faults import ALL as ROUTE_FAULTS
-from campaign.routes.run import run as run_routes
 from campaign.run import RETENTION_SHARES, Settings, run
 from campaign.soak import soak
 from campaign.verdict import COUNTS
+
+_FULL_MUTATIONS = "ack-first", "ignore-holds", "erase-early", "ignore-followers", "forget-old-routes", "trust-unmarked"
+
+
+def _count(text: str) -> int:
+    if int(text) < 1:
+        raise argparse.ArgumentTypeError("must be 1 or more")
+    return int(text)
 
 
 def _arguments() -> argparse.Namespace:
@@ -31,10 +40,15 @@ def _arguments() -> argparse.Namespace:
     losing = commands.add_parser("losses", help="lose messages, then compare what is reported with the truth")
     losing.add_argument("--faults", type=int, default=220)
     losing.add_argument("--only", action="append", default=[], choices=list(LOSS_FAULTS), help="just these; repeatable")
-    routing = commands.add_parser("routes", help="change the routes among faults, then look where each message is")
-    routing.add_argument("--faults", type=int, default=40)
-    routing.add_argument("--only", action="append", default=[], choices=list(ROUTE_FAULTS), help="just these")
-    for command in campaign, soaking, losing, routing:
+    full = commands.add_parser("full", help="inject faults with routes, followers, a cold tier, holds and retention on")
+    full.add_argument("--messages", type=_count, default=20_000_000)
+    full.add_argument("--faults", type=_count, default=2000, help="one that does not take effect is not counted")
+    full.add_argument("--legs", type=_count, help="each has its own servers and verdict; by default one a million")
+    full.add_argument("--at-once", type=_count, default=4, help="how many legs run together")
+    full.add_argument("--results", type=Path, help="add a line of JSON to this file as each leg ends")
+    full.add_argument("--mutate", choices=_FULL_MUTATIONS, help="break the product, to see the run fail")
+    full.add_argument("--only", action="append", default=[], choices=list(FULL_FAULTS), help="just these; repeatable")
+    for command in campaign, soaking, losing, full:
         command.add_argument("--seed", type=int, default=1)
         command.add_argument("--store", choices=["file", "postgres", "both"], default="both")
         command.add_argument("--logs", type=Path, help="keep the daemons' and servers' logs in this directory")
@@ -78,8 +92,18 @@ def main() -> int:
         result = soak(arguments.seed, arguments.minutes, stores, arguments.logs)
     elif arguments.command == "losses":
         result = run_losses(arguments.seed, arguments.faults, stores, arguments.only, arguments.logs)
-    elif arguments.command == "routes":
-        result = run_routes(arguments.seed, arguments.faults, stores, arguments.only, arguments.logs)
+    elif arguments.command == "full":
+        whole = FullSettings(
+            seed=arguments.seed,
+            messages=arguments.messages,
+            faults=arguments.faults,
+            with_database="postgres" in stores,
+            only=tuple(arguments.only),
+            mutation=arguments.mutate or "none",
+            logs=arguments.logs,
+        )
+        legs = arguments.legs or max(1, round(arguments.messages / 1_000_000))
+        result = run_full(whole, legs, arguments.at_once, arguments.results)
     else:
         settings = Settings(
             seed=arguments.seed,

@@ -1,4 +1,4 @@
-"""Runs the daemon with probes, and perhaps a mutation: `python -m campaign.launcher NOTES MUTATION run CONFIG`."""
+"""Runs a command with probes, and perhaps a mutation: `python -m campaign.launcher NOTES MUTATION run CONFIG`."""
 
 import asyncio
 import os
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 from unittest.mock import patch
 
+from nats_sinks.admission import routes
 from nats_sinks.cli.main import main
 from nats_sinks.daemon.runner import Runner
 from nats_sinks.daemon.source import Source
@@ -66,8 +67,30 @@ def no_sync() -> None:
     patch.object(os, "fsync", lambda descriptor: None).start()
 
 
+def ignore_holds() -> None:
+    patch("nats_sinks.audit.retention.scope.Scopes.covers", lambda *_: False).start()
+
+
+def erase_early() -> None:
+    patch("nats_sinks.audit.retention.schedule.Schedule.has_expired", lambda *_: True).start()
+
+
+def ignore_followers() -> None:
+    patch("nats_sinks.audit.retention.plan.followed_size", lambda *_: 2**63).start()
+
+
+def forget_old_routes() -> None:
+    patch("nats_sinks.daemon.placement._recorded", lambda *_: set()).start()
+
+
+def trust_unmarked() -> None:
+    real = routes._matches
+    patch.object(routes, "_matches", lambda route, marking, *rest: real(route, marking or "PUBLIC", *rest)).start()
+
+
 if __name__ == "__main__":
     note_syncs(Path(sys.argv[1]))
     note_tasks(Path(sys.argv[1]))
-    {"none": lambda: None, "ack-first": ack_first, "no-sync": no_sync}[sys.argv[2]]()
+    if sys.argv[2] != "none":
+        globals()[sys.argv[2].replace("-", "_")]()
     main(sys.argv[3:], prog_name="nats-sink")

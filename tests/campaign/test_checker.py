@@ -30,7 +30,7 @@ def found(evidence, site):
 
 
 def test_the_checker_imports_nothing_of_the_product():
-    program = "import sys, campaign.checker; print(*sys.modules)"
+    program = "import sys, campaign.checker, campaign.full.checker; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-c", program], cwd=Path(__file__).parents[2], text=True).split()
     assert "campaign.stored" in modules
     assert not [name for name in modules if name.startswith("nats")]

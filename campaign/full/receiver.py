@@ -1,15 +1,15 @@
-"""The far side of an `http` follower."""
+"""The far side of the `http` followers."""
 
-import json
 import threading
+from collections import defaultdict
 from contextlib import ExitStack
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 
 class Receiver:
     def __init__(self, stack: ExitStack) -> None:
-        self.received: set[tuple[str, int]] = set()
-        """Streams and sequences."""
+        self.received: defaultdict[str, set[bytes]] = defaultdict(set)
+        """Lines, by the path that they were sent to."""
         self.refusing = False
         receiver = self
 
@@ -18,8 +18,7 @@ class Receiver:
                 size = int(self.headers["Content-Length"])
                 body = self.rfile.read(size)
                 if is_taken := len(body) == size and not receiver.refusing:
-                    records = map(json.loads, body.splitlines())
-                    receiver.received.update((each["stream"], each["stream_sequence"]) for each in records)
+                    receiver.received[self.path.lstrip("/")].update(body.splitlines())
                 self.send_response(200 if is_taken else 503)
                 self.send_header("Content-Length", "0")
                 self.end_headers()
@@ -31,6 +30,6 @@ class Receiver:
                 """A daemon was killed in the middle of a request."""
 
         server = stack.enter_context(Server(("127.0.0.1", 0), Handler))
-        self.url = f"http://127.0.0.1:{server.server_port}/"
+        self.port = server.server_port
         threading.Thread(target=server.serve_forever, daemon=True).start()
         stack.callback(server.shutdown)

@@ -1,0 +1,1 @@
+"""Faults with every feature on: `python -m campaign full`."""

@@ -1,1 +1,0 @@
-"""Faults while the routes change: `python -m campaign routes`."""
