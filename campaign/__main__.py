@@ -17,6 +17,7 @@ from campaign.run import RETENTION_SHARES, Settings, run
 from campaign.soak import soak
 from campaign.verdict import COUNTS
 
+_LEG_MESSAGES = 1_700_000
 _FULL_MUTATIONS = "ack-first", "ignore-holds", "erase-early", "ignore-followers", "forget-old-routes", "trust-unmarked"
 
 
@@ -43,8 +44,8 @@ def _arguments() -> argparse.Namespace:
     full = commands.add_parser("full", help="inject faults with routes, followers, a cold tier, holds and retention on")
     full.add_argument("--messages", type=_count, default=20_000_000)
     full.add_argument("--faults", type=_count, default=2000, help="one that does not take effect is not counted")
-    full.add_argument("--legs", type=_count, help="each has its own servers and verdict; by default one a million")
-    full.add_argument("--at-once", type=_count, default=4, help="how many legs run together")
+    full.add_argument("--legs", type=_count, help="each has its own servers and verdict; by default 12 for 20 million")
+    full.add_argument("--at-once", type=_count, default=3, help="how many legs run together")
     full.add_argument("--results", type=Path, help="add a line of JSON to this file as each leg ends")
     full.add_argument("--mutate", choices=_FULL_MUTATIONS, help="break the product, to see the run fail")
     full.add_argument("--only", action="append", default=[], choices=list(FULL_FAULTS), help="just these; repeatable")
@@ -102,7 +103,7 @@ def main() -> int:
             mutation=arguments.mutate or "none",
             logs=arguments.logs,
         )
-        legs = arguments.legs or max(1, round(arguments.messages / 1_000_000))
+        legs = arguments.legs or -(-arguments.messages // _LEG_MESSAGES)
         result = run_full(whole, legs, arguments.at_once, arguments.results)
     else:
         settings = Settings(

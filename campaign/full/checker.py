@@ -125,6 +125,8 @@ class Checker:
         for name in MARKED_STORES:
             self._check_store(name)
         self._check_messages()
+        if BULK_STORE in self._outcome.replicas:
+            self._check_bulk_replica(self._outcome.replicas[BULK_STORE])
         self._check_bucket()
         self._check_letters()
         self._check_receipts()
@@ -150,6 +152,7 @@ class Checker:
             findings.add("not_followed", f"{name} and its http follower differ in {_delivery_of(line)}")
         for line, erased_ns in fates:
             self._check_record(name, decode_record(line), erased_ns)
+        findings.counts["replicated"] += len(replica.lines) + len(replica.erased)
         findings.counts.update({f"in_{name}": len(fates), "erased": len(store.erased), "runs": store.runs})
 
     def _check_record(self, store: str, record: Record, erased_ns: int | None) -> None:
@@ -191,11 +194,14 @@ class Checker:
             found = check(evidence, _Lines(lines))
             findings.counts.update(found.counts)
             findings.examples += found.examples
+
+    def _check_bulk_replica(self, replica: Segments | Tables) -> None:
         checksum = 0
-        for line in outcome.replicas[BULK_STORE].lines():
+        for line in replica.lines():
             checksum = crc32(line, checksum)
         if checksum != self._bulk_checksum:
-            findings.add("not_followed", f"the replica of {BULK_STORE} has other records")
+            self._findings.add("not_followed", f"the replica of {BULK_STORE} has other records")
+        self._findings.counts["replicated"] += self._findings.counts[f"in_{BULK_STORE}"]
 
     def _bulk_lines(self) -> Iterator[bytes]:
         key, count = b'"subject":"%b"' % BULK_SUBJECT.encode(), 0

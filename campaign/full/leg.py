@@ -19,9 +19,11 @@ from campaign.full.site import DEAD_LETTERS, LOCK_SECONDS, RECEIPTS, RECEIPTS_OF
 from campaign.messages import MARK
 from campaign.verdict import keep_logs
 
-_CHORE_EVERY = 7
+_CHORE_EVERY = 9
 _CHORES = "hold", "retention", "hold", "release", "archive"
 _MOST_MISSES = 30
+_ALPHA_SHARE, _LEAST_OF_ALPHA = 0.008, 3000
+"""All messages of that stream are marked, and each costs as much as twenty bare ones."""
 
 
 class Settings(NamedTuple):
@@ -37,7 +39,8 @@ class Settings(NamedTuple):
 def run_leg(settings: Settings) -> dict[str, Any]:
     started, injected = time.monotonic(), Counter[str]()
     with ExitStack() as stack:
-        site = Site(stack, settings.seed, settings.mutation, with_database=settings.with_database)
+        share = min(0.5, max(_ALPHA_SHARE, _LEAST_OF_ALPHA / settings.messages))
+        site = Site(stack, settings.seed, settings.mutation, alpha_share=share, with_database=settings.with_database)
         if settings.logs:
             stack.callback(keep_logs, site.directory.parent, settings.logs)
         operator = Operator(stack, site, Random(f"holds {settings.seed}"))
@@ -70,7 +73,7 @@ def _plan(settings: Settings, random: Random) -> Iterator[str]:
     weights = {name: weight for name, (_, weight) in kinds.items() if name in (settings.only or kinds)}
     yield from random.sample(list(weights), len(weights))
     while True:
-        yield from random.choices(list(weights), [weight - 0.9 for weight in weights.values()])
+        yield from random.choices(list(weights), list(weights.values()))
 
 
 def _inject(settings: Settings, site: Site, operator: Operator, injected: Counter[str]) -> list[str]:

@@ -35,7 +35,7 @@ _TENANTS = "alpha", "beta", "gamma", "delta", "delta", "delta", None
 _LIVES = "brief", "slow", "brief", "lasting"
 _LIFE_EVERY, _TRACK_EVERY = 400, 130
 """Neighbours share a fate, so that their tombstones shrink to runs."""
-_MARKED_EVERY = 256
+_MARKED_EVERY = 512
 
 
 class Markings(NamedTuple):

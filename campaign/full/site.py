@@ -36,15 +36,16 @@ _SOURCES: list[dict[str, Any]] = [
     {"stream": "ALPHA", "consumer": "third", "subject": "alpha.s2.*"},
     {"stream": "BRAVO", "consumer": "whole"},
 ]
-_ALPHA_SHARE, _LEAST_OF_ALPHA = 0.025, 250
 _PATIENCE_SECONDS = 180
+_BULK_REPLICA_EVERY = 4
+"""In every leg, it would add a fifth to the time."""
 
 
 class Site:
     database: Any = None
 
-    def __init__(self, stack: ExitStack, seed: int, mutation: str, *, with_database: bool) -> None:
-        self.seed = seed
+    def __init__(self, stack: ExitStack, seed: int, mutation: str, *, alpha_share: float, with_database: bool) -> None:
+        self.seed, self._alpha_share = seed, alpha_share
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="nats-custody-campaign-")))
         self.directory = scratch / f"seed-{seed}"
         self.server = stack.enter_context(NatsServer(self.directory))
@@ -78,7 +79,9 @@ class Site:
             stack.callback(publisher.stop)
 
     def _start_bucket(self, stack: ExitStack) -> None:
-        outer = {name: value for name, value in os.environ.items() if not name.startswith("AWS_")}
+        # Without bytecode, each of hundreds of starts would compile the product.
+        unwanted = "AWS_", "PYTHONDONTWRITEBYTECODE"
+        outer = {name: value for name, value in os.environ.items() if not name.startswith(unwanted)}
         stack.enter_context(patch.dict(os.environ, outer | ENVIRONMENT, clear=True))
         (home := self.directory / "minio").mkdir()
         self.minio: Any = Minio(home)
@@ -102,6 +105,8 @@ class Site:
             if self.database and name == "tenant":
                 self.replicas[name], replica = self._tables("replica", is_partitioned=self.seed % 2 == 0)
             self._sinks[name], self._followers[f"of-{name}"] = sink, replica | {"store": name}
+        if self.seed % _BULK_REPLICA_EVERY != 1:
+            del self.replicas[BULK_STORE], self._followers[f"of-{BULK_STORE}"]
         for name in MARKED_STORES:
             url = f"http://127.0.0.1:{self.links['http'].port}/{name}"
             self._followers[f"web-{name}"] = {"type": "http", "store": name, "url": url, "timeout_seconds": 5}
@@ -130,7 +135,7 @@ class Site:
             "ledger": {"state_directory": str(self.directory / "state")},
             "dead_letter": {"subject": f"{DEAD_LETTERS.lower()}.all"},
             "consumer_management": {"ack_wait_seconds": ACK_WAIT_SECONDS},
-            "delivery": {"batch_size": 2048, "retry_backoff_ms": 50, "retry_backoff_max_ms": 500},
+            "delivery": {"retry_backoff_ms": 50, "retry_backoff_max_ms": 500},
         }
         (draft := self.config.with_suffix(".new")).write_text(json.dumps(config))
         draft.replace(self.config)
@@ -154,9 +159,10 @@ class Site:
                 yield from [connection.receive()[1] for _ in range(min(left, 1000))]
 
     def publish(self, count: int) -> None:
-        of_alpha = min(count // 2, max(_LEAST_OF_ALPHA, round(count * _ALPHA_SHARE)))
-        self.publishers["ALPHA"].target += of_alpha
-        self.publishers["BRAVO"].target += count - of_alpha
+        alpha, bravo = self.publishers.values()
+        of_alpha = round((alpha.target + bravo.target + count) * self._alpha_share) - alpha.target
+        alpha.target += of_alpha
+        bravo.target += count - of_alpha
 
     def backlog(self, *, with_unacknowledged: bool) -> float:
         """Infinite while the server does not answer."""

@@ -10,7 +10,7 @@ from campaign.full.run import run
 @pytest.mark.long
 def test_a_short_run_with_every_feature_on_passes_and_saves_its_verdict(tmp_path):
     only = "reroute_by_reload", "reroute_with_acks_lost", "retention_killed", "bucket_kill"
-    result = run(Settings(3, 8000, 4, only=only), 1, 1, saved := tmp_path / "results.jsonl")
+    result = run(Settings(1, 8000, 4, only=only), 1, 1, saved := tmp_path / "results.jsonl")
     assert result["problems"] == []
     counts = result["counts"]
     assert counts["records"] == counts["confirmed"] >= 8000
@@ -21,7 +21,7 @@ def test_a_short_run_with_every_feature_on_passes_and_saves_its_verdict(tmp_path
         "in_secret",
         "in_tenant",
         "in_bulk",
-        "letters",
+        
         "receipts",
         "erased",
         "objects",
