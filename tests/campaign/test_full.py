@@ -21,7 +21,6 @@ def test_a_short_run_with_every_feature_on_passes_and_saves_its_verdict(tmp_path
         "in_secret",
         "in_tenant",
         "in_bulk",
-        
         "receipts",
         "erased",
         "objects",
