@@ -74,7 +74,10 @@ def _from_epoch_count(digits: str, fraction: str) -> int:
 
 
 def format_time(nanoseconds: int, timespec: str = "milliseconds") -> str:
-    moment = _EPOCH + nanoseconds // 1000 * _MICROSECOND
+    try:
+        moment = _EPOCH + nanoseconds // 1000 * _MICROSECOND
+    except OverflowError:  # A damaged file can have any number.
+        return "(no valid time)"
     return moment.isoformat(timespec=timespec).replace("+00:00", "Z")
 
 

@@ -146,12 +146,13 @@ def packages(data):
     listed = {each: files[each] for each in files if each not in (layout.SIGNATURE, layout.DIGESTS)} | {name: content}
     digests = "".join(f"{sha256(each).hexdigest()}  {key}\n" for key, each in listed.items()).encode()
     listed.setdefault(layout.DIGESTS, digests)
-    listed[layout.SIGNATURE] = SIGNER.sign(layout.statement(listed[layout.DIGESTS]))
+    listed[layout.SIGNATURE] = SIGNER.sign(layout.statement(sha256(listed[layout.DIGESTS]).hexdigest()))
     with ZipFile(package := io.BytesIO(), "w") as archive:
         for key, each in listed.items():
             archive.writestr(key, each)
-    if _passes(package.getvalue()) and name.startswith(layout.ARTIFACTS):
-        assert content == files[name]
+    passes = _passes(package.getvalue())
+    if content == files[name] or name.startswith(layout.ARTIFACTS):
+        assert passes == (content == files[name])
 
 
 @cache

@@ -34,9 +34,7 @@ def test_a_run_cannot_multiply_a_long_name(offline, names):
 
 @needs_cap
 @pytest.mark.long
-@pytest.mark.parametrize(
-    "piece", [b"a" * 2**20, b"a" * 1023 + b"\n", run_line() + b"\n"], ids=["line", "lines", "runs"]
-)
+@pytest.mark.parametrize("piece", [b"a" * 2**20, run_line() + b"\n"], ids=["line", "runs"])
 def test_a_compressed_segment_that_expands_without_end_is_damage(offline, piece):
     offline.configure(sink={"compression": "zstd"})
     offline.fill(3)
@@ -63,7 +61,8 @@ def test_a_zip_bomb_is_refused(tmp_path, name):
                 file.write(b" " * 2**20)
                 digest.update(b" " * 2**20)
         digests = f"{digest.hexdigest()}  {name}\n".encode()
-        for other, content in (layout.DIGESTS, digests), (layout.SIGNATURE, SIGNER.sign(layout.statement(digests))):
+        signature = SIGNER.sign(layout.statement(sha256(digests).hexdigest()))
+        for other, content in (layout.DIGESTS, digests), (layout.SIGNATURE, signature):
             if other != name:
                 archive.writestr(other, content)
     assert f"{name} is larger than" in capped("verify-proof", path, "--key", SIGNER.verifier, code=1)

@@ -80,9 +80,9 @@ class _SignedFiles:
 
     def read(self, name: str, limit: int = MAX_BUNDLE_BYTES) -> bytes:
         with self._open(name) as file:
-            if len(content := file.read(limit + 1)) > limit:
+            if (size := self._zip.getinfo(name).file_size) > limit:
                 raise ValueError(f"{name} is larger than {limit} bytes")
-        return bytes(content)
+            return bytes(file.read(size + 1))  # Without a size, zipfile expands more than the entry claims.
 
 
 def check_package(
