@@ -69,6 +69,7 @@ class Census:
     def __init__(
         self, config: Config, store: Store, whole: Store, keys: ReaderKeys, offline: bool, period: Period
     ) -> None:
+        offline = offline or config.is_made_up
         self._config, self._keys, self._offline, self._period = config, keys, offline, period
         since_ns, until_ns = period
         self._is_period, self._is_all = period != (None, None), whole is store
