@@ -21,6 +21,8 @@ from nats_sinks.errors import ConfigError, StoreUnavailable
 from nats_sinks.jetstream.framing import not_delivered_once
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import DeliveryId, Notice, Record, decode_entry, published_between
+from nats_sinks.store.contract import Outcome
+from nats_sinks.store.destination import Verdict
 from nats_sinks.store.log import Log
 from nats_sinks.store.routing import Routing, read_routing
 from nats_sinks.store.state import State
@@ -77,12 +79,14 @@ class Placed(NamedTuple):
     """Another store has these."""
     unknown: set[int]
     """A store that is out of reach may have these."""
+    rejected: dict[int, Outcome]
+    """Of the first kind, those that the store with the DLQ has quarantined. Their letters may not be out yet."""
 
 
 async def find_elsewhere(batch: Batch, others: Sequence[Outlet], changed_at_ns: int) -> Placed:
     early = {at for at, at_ns in enumerate(batch.jetstream_times) if at_ns <= changed_at_ns}
     again = not_delivered_once(batch.replies)
-    placed = Placed(set(), set())
+    placed = Placed(set(), set(), {})
     if not (early or again):
         return placed
     ids = list(batch.delivery_ids())
@@ -91,12 +95,15 @@ async def find_elsewhere(batch: Batch, others: Sequence[Outlet], changed_at_ns: 
         if (found := await _ask(other, asked)) is None:
             placed.unknown.update(early)
         else:
-            placed.elsewhere.update(at for at in early | again if ids[at] in found)
+            there = {at: found[ids[at]] for at in sorted(early | again) if ids[at] in found}
+            placed.elsewhere.update(there)
+            if other.config.dead_letter.active_subject:
+                placed.rejected.update({at: rejection for at, rejection in there.items() if rejection})
     placed.unknown.difference_update(placed.elsewhere)
     return placed
 
 
-async def _ask(outlet: Outlet, deliveries: set[DeliveryId]) -> set[DeliveryId] | None:
+async def _ask(outlet: Outlet, deliveries: set[DeliveryId]) -> dict[DeliveryId, Outcome | None] | None:
     """Return None if the store does not answer."""
     assert outlet.store
     with suppress(StoreUnavailable, TimeoutError):
@@ -106,9 +113,13 @@ async def _ask(outlet: Outlet, deliveries: set[DeliveryId]) -> set[DeliveryId] |
     return None
 
 
-def _recorded(log: Log, deliveries: set[DeliveryId]) -> set[DeliveryId]:
-    """A record without content does not count: its message's only copy may still be the one in hand."""
-    sought, found, sizes = Sought(deliveries), set[DeliveryId](), log.reader().sizes
+def _recorded(log: Log, deliveries: set[DeliveryId]) -> dict[DeliveryId, Outcome | None]:
+    """Return those that the store has, each with its rejection if it is in quarantine.
+
+    A record without content does not count: its message's only copy may still be the one in hand.
+    """
+    found: dict[DeliveryId, Outcome | None] = {}
+    sought, sizes = Sought(deliveries), log.reader().sizes
     for stream in {stream for stream, _, _ in deliveries}:
         near = ranges.merge((sequence, sequence + _NEAR) for each, sequence in sought.sequences if each == stream)
         arrivals = (each for first, last in near for each in log.storage.arrivals(stream, first, last - _NEAR))
@@ -120,6 +131,11 @@ def _recorded(log: Log, deliveries: set[DeliveryId]) -> set[DeliveryId]:
         for entry in (decode_entry(line) for span in spans for line in log.storage.lines(span)):
             if entry is None or isinstance(entry, Notice):
                 continue
-            if not (isinstance(entry, Record) and entry.payload_format == "excluded"):
-                found.update(sought.within(entry.stream, entry.stream_sequence, *published_between(entry)))
+            rejection = None
+            if isinstance(entry, Record) and entry.status == "quarantined":
+                if entry.payload_format == "excluded":
+                    continue
+                rejection = Outcome(Verdict.QUARANTINED, entry.reason, entry.detail, redelivered=True)
+            for delivery in sought.within(entry.stream, entry.stream_sequence, *published_between(entry)):
+                found[delivery] = found.get(delivery, rejection) and rejection  # A replay ends the quarantine.
     return found

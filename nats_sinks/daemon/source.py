@@ -1,6 +1,6 @@
 """Moves the messages of one consumer to their stores.
 
-The ACK rule is all in `_commit`, `_needing_letters` and `_publish_rejects`:
+The ACK rule is all in `_commit`, `_not_elsewhere`, `_needing_letters` and `_publish_rejects`:
 
 1. A message is acknowledged only after `append` has returned for it, or another store was seen to have it.
 2. If its store has the DLQ and its verdict is `quarantined`, only after the DLQ has confirmed it too. The same holds
@@ -104,13 +104,15 @@ class Source:
         await self._acker.ack(batch)
 
     async def _not_elsewhere(self, batch: Batch, outlet: Outlet) -> Batch:
-        """Acknowledge what another store has. What one may have is let go, and comes again."""
+        """Settle what another store has. What one may have is let go, and comes again."""
         others = [each for each in self._outlets if each is not outlet]
-        elsewhere, unknown = await find_elsewhere(batch, others, self._routes_changed_at_ns)
+        elsewhere, unknown, rejected = await find_elsewhere(batch, others, self._routes_changed_at_ns)
         if elsewhere:
             stored = batch.select(sorted(elsewhere))
             self._committed(stored, dict.fromkeys(range(len(stored)), _REDELIVERED), 0)
-            await self._acker.ack(stored)
+            if rejected:
+                self._hold_for_dlq(batch.select(list(rejected)), rejected.values())
+            await self._acker.ack(batch.select(sorted(elsewhere - rejected.keys())))
         skipped = elsewhere | unknown
         return batch.select([at for at in range(len(batch)) if at not in skipped]) if skipped else batch
 

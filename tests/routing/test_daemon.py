@@ -124,6 +124,21 @@ def test_a_message_that_comes_again_under_other_routes_stays_where_it_is(site):
     assert "no longer has it" in site.cli("test-sink", code=1).stderr
 
 
+def test_a_reject_whose_route_changes_before_its_letter_is_out_still_gets_one(site):
+    site.add_dlq(max_bytes=1, discard="new")
+    site.publish([*marked("SECRET", metadata="{"), *marked("SECRET")])
+    daemon = site.start()
+    wait_for(lambda: site.consumer()["num_ack_pending"] == 1 and site.consumer()["delivered"]["stream_seq"] == 2)
+    daemon.stop()
+    site.api("STREAM.UPDATE.REJECTS", {"name": "REJECTS", "subjects": ["rejects.>"]})
+    add_secret_store(site)
+    drain(site)
+    [letter] = [json.loads(each.body) for each in site.stream_messages("REJECTS")]
+    assert (letter["stream_sequence"], letter["reason"]) == (1, "mission_metadata_invalid")
+    assert sequences(site) == [1, 2]
+    assert ask(site, "status")["counts"]["quarantined"] == 1
+
+
 def test_an_outage_holds_only_that_stores_messages_also_after_a_server_restart(site):
     add_secret_store(site)
     site.configure(delivery={"batch_size": 20})
