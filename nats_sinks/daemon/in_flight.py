@@ -120,13 +120,14 @@ class InFlight:
 
     # The whole table
 
-    def has_room(self, *, dlq_is_down: bool) -> bool:
-        """Whether to pull more."""
+    def has_room(self, *, dlq_is_down: bool, busy_sources: int = 1) -> bool:
+        """Whether to pull more. The sources that have messages in hand share one budget equally."""
         if self._budget[_Share.REJECTED] <= 0 and not dlq_is_down:
             return False
         down = self._lanes_set_aside()
         count = self.on_main_path - sum(lane.count for lane in down)
-        return self._fits(count, sum(lane.size for lane in self._lanes) - sum(lane.size for lane in down))
+        size = sum(lane.size for lane in self._lanes) - sum(lane.size for lane in down)
+        return self._fits(count * busy_sources, size * busy_sources)
 
     def _fits(self, count: int, size: int) -> bool:
         return count < _BATCHES_HELD * self._config.batch_size and size < _BATCHES_HELD * self._config.batch_bytes

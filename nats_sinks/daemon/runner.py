@@ -61,7 +61,7 @@ class Runner:
         workers = worker_count() if fork and not config.artifacts else 0
         self._pool = AdmissionPool(router, [outlet.destination.derive for outlet in self._outlets], workers)
         retriers = (retrier_for(what, config, observer) for what in ("dlq", "artifacts"))
-        shared = Shared(self._outlets, router.admissions[0], self._pool, observer, self._tasks, *retriers)
+        shared = Shared(self._outlets, router.admissions[0], self._pool, observer, self._tasks, *retriers, tables=[])
         self._sources = [Source(each, shared) for each in config.by_source()]
         self._head_start = HeadStart(config, self._outlets, self._sources)
         self._routes_changed_at_ns = 0

@@ -61,6 +61,8 @@ class Shared(NamedTuple):
     tasks: Tasks
     dlq_retrier: Retrier
     artifact_retrier: Retrier
+    tables: list[InFlight]
+    """Each source adds its own."""
 
 
 class Source:
@@ -71,12 +73,15 @@ class Source:
         self.config, self._shared = config, shared
         self._outlets, self._observer, self._tasks = shared.outlets, shared.observer, shared.tasks
         self._in_flight = InFlight(config.delivery, [partial(_is_down, outlet) for outlet in shared.outlets])
+        shared.tables.append(self._in_flight)
         self._intake = Intake(self._in_flight, [])
         self.connection = Connection(config.nats, reads_content=True)
         self.consumer = Consumer(self.connection, config)
         self._blockers = Blockers(self.connection, self.consumer, config, self._observer)
         self._acker = Acker(self.connection, self.consumer, self._blockers.permissions, self._observer.acked)
-        self._puller = Puller(self.connection, self.consumer, config.delivery, self._take, self._has_room)
+        self._puller = Puller(
+            self.connection, self.consumer, config.delivery, self._take, self._has_room, self._busy_sources
+        )
         self._accountant: Accountant | None = None
         self._letters_sent: LettersSent | None = None
         self._lag = Lag()
@@ -265,7 +270,11 @@ class Source:
             return False
         if all(outlet.thread.retrier.holding for outlet in self._outlets):
             return False
-        return self._in_flight.has_room(dlq_is_down=self._shared.dlq_retrier.holding)
+        return self._in_flight.has_room(dlq_is_down=self._shared.dlq_retrier.holding, busy_sources=self._busy_sources())
+
+    def _busy_sources(self) -> int:
+        """Count this one, and the others that have messages on their way to a store."""
+        return 1 + sum(table is not self._in_flight and table.on_main_path > 0 for table in self._shared.tables)
 
     async def _commit_batches(self, store: int) -> None:
         while True:

@@ -86,7 +86,9 @@ class Puller:
         config: DeliveryConfig,
         take: Callable[[list[Delivery]], None],
         has_room: Callable[[], bool],
+        busy_sources: Callable[[], int],
     ) -> None:
+        self._busy_sources = busy_sources
         self._connection, self._consumer, self._take, self._has_room = connection, consumer, take, has_room
         self._messages = math.ceil(config.batch_size / _SLOTS)
         self._budget = None
@@ -134,7 +136,8 @@ class Puller:
     def _pull(self, slot: PullSlot) -> None:
         limit = self._consumer.info.limit
         expires = limit("max_expires", _EXPIRES_NS)
-        messages = min(self._messages, self._wide.messages) if self._wide else self._messages
+        share = self._messages if self._budget else math.ceil(self._messages / self._busy_sources())
+        messages = min(share, self._wide.messages) if self._wide else share
         slot.asked = limit("max_batch", limit("max_ack_pending", messages))
         slot.asked_bytes = limit("max_bytes", self._wide.max_bytes if self._wide else self._bytes)
         request = encode(

@@ -47,6 +47,13 @@ def test_batches_keep_the_order_of_arrival_and_their_limits_and_give_their_room_
     assert table.has_room(dlq_is_down=False) and table.unsettled() == []
 
 
+def test_busy_sources_share_one_budget():
+    table = InFlight(DeliveryConfig(batch_size=3))
+    assert table.has_room(dlq_is_down=False, busy_sources=64)
+    table.receive([delivery(1), delivery(2)])
+    assert [table.has_room(dlq_is_down=False, busy_sources=count) for count in (1, 2, 3)] == [True, True, False]
+
+
 def test_a_message_is_listed_in_every_state():
     table = InFlight(DeliveryConfig(batch_size=1))
     table.hold_rejects(reject(1), dlq_is_down=False)
