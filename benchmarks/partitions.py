@@ -70,24 +70,25 @@ def ingest_and_erase(dsn: str, messages: int, rounds: int, scratch: Path) -> dic
 
 def _erase(job: Job) -> Figures:
     """Time a whole retention run, and within it the two steps that change the tables."""
-    before, spent = _megabytes(job), list[float]()
+    before, spent = _megabytes(job), {"erase_ms": 0.0, "drop_ms": 0.0}
     config = load_config(our_config(replace(job, shape=replace(job.shape, config=_EXPIRED))))
 
-    def timed(step: Callable[..., None]) -> Callable[..., None]:
+    def timed(name: str, step: Callable[..., None]) -> Callable[..., None]:
         def call(*arguments: object) -> None:
             started = time.perf_counter()
             step(*arguments)
-            spent.append(time.perf_counter() - started)
+            spent[name] += 1000 * (time.perf_counter() - started)
 
         return call
 
     with open_store(config) as store:
-        vars(store.log).update(erase=timed(store.log.erase), free_erased=timed(store.log.free_erased))
+        log = store.log
+        vars(log).update(erase=timed("erase_ms", log.erase), free_erased=timed("drop_ms", log.free_erased))
         started = time.perf_counter()
         if not apply(store).ok:
             raise BenchmarkError("retention left records that had expired")
         seconds = time.perf_counter() - started
-    return {"erase_ms": 1000 * sum(spent), "command_ms": 1000 * seconds, "space_left": _megabytes(job) / before}
+    return spent | {"command_ms": 1000 * seconds, "space_left": _megabytes(job) / before}
 
 
 def growth(dsn: str, rows: int, rounds: int, scratch: Path) -> dict[str, Figures]:
