@@ -24,6 +24,8 @@ from nats_sinks.common import ranges
 from nats_sinks.common.ranges import Range
 from nats_sinks.jetstream.streams import StreamInfo
 
+_RANGES_UNMERGED = 1024
+
 
 def holes_may_be_losses(stream: StreamInfo) -> bool:
     """Under a narrow filter: whether a hole between the stream's messages is a sign of anything."""
@@ -40,6 +42,7 @@ class Tail:
         self._was_empty = generation.mark.stream_was_empty
         self._looked_at_ns = generation.mark.at_ns
         self._known: list[Range] = []
+        self._merge_at = _RANGES_UNMERGED
         self._committed = 0
         self._doubtful: list[Range] = []
         self._ends: deque[Message] = deque()
@@ -58,6 +61,9 @@ class Tail:
 
     def committed(self, sequences: list[int], times: list[int]) -> None:
         self._known += ranges.from_numbers(sequences)
+        if len(self._known) > self._merge_at:  # With routes, one store's batches fill the holes of another's.
+            self._known = ranges.merge(self._known)
+            self._merge_at = max(_RANGES_UNMERGED, 2 * len(self._known))
         self._committed += len(sequences)
         highest = max(sequences)
         if not self.latest or highest > self.latest.sequence:
@@ -65,7 +71,7 @@ class Tail:
 
     def found(self, stored: list[Range]) -> None:
         self._known = ranges.without([*self._known, *stored], [(1, self.floor)])
-        self._committed = ranges.count(self._known)
+        self._committed, self._merge_at = ranges.count(self._known), _RANGES_UNMERGED
 
     def see(self, look: Look, removed: list[Range] | None, *, kept_up: bool) -> None:
         """Take in a look. `removed` is what the stream no longer holds, or None if that cannot be listed."""

@@ -19,7 +19,10 @@ def from_numbers(numbers: Iterable[int]) -> list[Range]:
     distinct = set(numbers)
     if distinct and max(distinct) - min(distinct) + 1 == len(distinct):
         return [(min(distinct), max(distinct))]
-    return merge((number, number) for number in distinct)
+    rising = sorted(distinct)
+    firsts = [number for number in rising if number - 1 not in distinct]
+    lasts = [number for number in rising if number + 1 not in distinct]
+    return list(zip(firsts, lasts, strict=True))
 
 
 def holes(first: int, last: int, present: Iterable[Range]) -> list[Range]:
