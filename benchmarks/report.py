@@ -91,5 +91,5 @@ def table(medians: Mapping[str, Figures], heading: str = "Contender") -> str:
     ]
     first, *widths = (max(map(len, column)) for column in zip(*rows, strict=True))
     rows.insert(1, ["-" * first, *("-" * (width - 1) + ":" for width in widths)])
-    lines = (" | ".join([name.ljust(first), *map(str.rjust, cells, widths)]) for name, *cells in rows)
+    lines = (" | ".join([name.ljust(first), *map(str.rjust, cells, widths, strict=True)]) for name, *cells in rows)
     return "\n".join(f"| {line} |" for line in lines)

@@ -31,7 +31,7 @@ def _add_stream(connection: Connection, name: str, messages: int) -> None:
     for first in range(0, messages, _CHUNK):
         numbers = range(first, min(first + _CHUNK, messages))
         replies = [*[b""] * (len(numbers) - 1), connection.inbox]
-        connection.send(b"".join(map(_message, [name] * len(numbers), numbers, replies)))
+        connection.send(b"".join(map(_message, [name] * len(numbers), numbers, replies, strict=True)))
         connection.reply()
 
 

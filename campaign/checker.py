@@ -20,7 +20,7 @@ _EXAMPLES = 5
 class Evidence:
     seed: int
     stream: str
-    sequences: "array[int]"
+    sequences: array[int]
     """By number: the sequence that JetStream confirmed, or 0 for a message that was sent and not confirmed."""
     delivered: bytearray
     """By number: whether a server ever sent it towards a daemon."""
@@ -57,7 +57,7 @@ def check(evidence: Evidence, store: Records) -> Findings:
     return findings
 
 
-def _compare(evidence: Evidence, lines: Iterable[bytes], findings: Findings) -> "array[int]":
+def _compare(evidence: Evidence, lines: Iterable[bytes], findings: Findings) -> array[int]:
     """Returns the sequence that each number is stored under, or 0."""
     messages, stored = evidence.kind(evidence.seed, evidence.stream), array("Q", [0]) * len(evidence.sequences)
     for line in lines:

@@ -61,7 +61,7 @@ class Hold:
 
 class Outcome(NamedTuple):
     seed: int
-    sequences: dict[str, "array[int]"]
+    sequences: dict[str, array[int]]
     """By stream, and then by number."""
     periods: list[Period]
     holds: list[Hold]

@@ -141,7 +141,7 @@ def _settle(operator: Operator, problems: list[str]) -> int:
     return swept_ns
 
 
-def _sequences(site: Site, stream: str) -> "array[int]":
+def _sequences(site: Site, stream: str) -> array[int]:
     """What the publisher was told, and what the stream has of messages whose confirmation was lost."""
     sequences = array("Q", site.publishers[stream].sequences)
     last = site.api(f"STREAM.INFO.{stream}")["state"]["last_seq"]

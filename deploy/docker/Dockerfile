@@ -1,5 +1,5 @@
 # From the top of the checkout: docker build -f deploy/docker/Dockerfile -t nats-custody:local .
-FROM python:3.11-slim-bookworm AS build
+FROM python:3.15-slim AS build
 WORKDIR /src
 COPY pyproject.toml README.md requirements-dev.lock ./
 COPY nats_sinks nats_sinks
@@ -9,7 +9,7 @@ COPY profiles profiles
 RUN python -m venv /opt/nats-custody \
     && /opt/nats-custody/bin/pip install --no-cache-dir --constraint requirements-dev.lock ".[all]"
 
-FROM python:3.11-slim-bookworm
+FROM python:3.15-slim
 # A new volume takes the owner of the directory that it is mounted on.
 RUN useradd --uid 10001 --user-group --no-create-home --no-log-init --shell /usr/sbin/nologin nats-custody \
     && install -d -o 10001 -g 10001 -m 0700 /var/lib/nats-custody /var/lib/nats-custody-data

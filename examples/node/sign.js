@@ -1,8 +1,6 @@
 // Signs a message for nats-custody. docs/admission.md states the bytes.
 import { createHash, createHmac } from "node:crypto";
 
-const TOKEN = /"(?:[^"\\]|\\.)*"|-?\d[\d.eE+-]*/g;
-
 /** A number from a header's text, as the statement writes it. */
 function numberText(token) {
   if (/^-?\d+$/.test(token)) return BigInt(token).toString();
@@ -13,21 +11,17 @@ function numberText(token) {
   return Number.isInteger(value) ? value.toFixed(1) : String(value);
 }
 
-/** JSON.parse forgets how a number was written, so each token is first marked as text or as a number. */
+/** A value alone does not say how its number was written: 1 and 1.0 are signed differently. */
 function parseKeepingNumbers(text) {
-  const marked = text.replace(TOKEN, (token) => (token[0] === '"' ? `"t${token.slice(1)}` : `"n${token}"`));
-  return JSON.parse(marked);
+  return JSON.parse(text, (_, value, { source }) => (typeof value === "number" ? JSON.rawJSON(numberText(source)) : value));
 }
 
-function write(marked) {
-  if (typeof marked === "string") {
-    return marked[0] === "n" ? numberText(marked.slice(1)) : JSON.stringify(marked.slice(1));
-  }
-  if (Array.isArray(marked)) return `[${marked.map(write).join(",")}]`;
-  if (marked === null || typeof marked === "boolean") return String(marked);
+function write(value) {
+  if (Array.isArray(value)) return `[${value.map(write).join(",")}]`;
+  if (value === null || typeof value !== "object" || JSON.isRawJSON(value)) return JSON.stringify(value);
   // The order of UTF-8 bytes is that of code points. JavaScript's own is not.
-  const keys = Object.keys(marked).sort((one, other) => Buffer.compare(Buffer.from(one), Buffer.from(other)));
-  return `{${keys.map((key) => `${write(key)}:${write(marked[key])}`).join(",")}}`;
+  const keys = Object.keys(value).sort((one, other) => Buffer.compare(Buffer.from(one), Buffer.from(other)));
+  return `{${keys.map((key) => `${write(key)}:${write(value[key])}`).join(",")}}`;
 }
 
 /** The statement, for a rule that signs all seven fields, and a daemon that fills in no defaults. */

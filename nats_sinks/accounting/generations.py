@@ -78,10 +78,10 @@ class Generation:
     """Version 1 had no cuts, and told generations apart by JetStream's time."""
     version_1_names: set[int] = field(default_factory=set)
     """The times by which its gap notices name it."""
-    successor: "Generation | None" = None
+    successor: Generation | None = None
 
     @classmethod
-    def of(cls, source: dict[str, Any]) -> "Generation":
+    def of(cls, source: dict[str, Any]) -> Generation:
         """Begin one from its first `source` notice, which serves as a watermark until there is one."""
         mark = Mark(
             generation=source["generation"],

@@ -33,7 +33,7 @@ class Look(NamedTuple):
     """A time before `stream` was asked for."""
 
     @classmethod
-    def without_consumer(cls, stream: StreamInfo, scope: Scope) -> "Look":
+    def without_consumer(cls, stream: StreamInfo, scope: Scope) -> Look:
         """Stand in for a consumer that was deleted, with the one that the next run would make."""
         nothing = {"consumer_seq": 0, "stream_seq": 0}
         info = {"config": {"filter_subjects": scope.filters, "deliver_policy": "all"}, "created": ""}

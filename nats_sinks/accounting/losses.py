@@ -41,7 +41,7 @@ class Loss:
     def overlaps(self, since_ns: int, until_ns: int) -> bool:
         return self.after_ns < until_ns and self.before_ns >= since_ns
 
-    def without(self, sequences: list[Range]) -> "Loss":
+    def without(self, sequences: list[Range]) -> Loss:
         return replace(self, sequences=ranges.without(self.sequences, sequences))
 
     def gap_notices(self) -> list[Notice]:

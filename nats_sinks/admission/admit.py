@@ -173,7 +173,7 @@ class Admission:
     def _records(
         self, envelopes: list[NatsEnvelope], digests: list[str], encryptors: list[Encryptor | None]
     ) -> list[Record]:
-        records = plain = list(map(self._record, envelopes, digests))
+        records = plain = list(map(self._record, envelopes, digests, strict=True))
         if any(encryptors):
             for record, envelope, encryptor in zip(records, envelopes, encryptors, strict=True):
                 if encryptor:

@@ -48,7 +48,7 @@ class Contents:
         self._is_rejected, self._read_body = is_rejected, read_body
 
     @classmethod
-    def of_envelope(cls, envelope: NatsEnvelope, config: MissionMetadataConfig) -> "Contents":
+    def of_envelope(cls, envelope: NatsEnvelope, config: MissionMetadataConfig) -> Contents:
         return cls(
             envelope,
             config,
@@ -59,7 +59,7 @@ class Contents:
         )
 
     @classmethod
-    def of_record(cls, record: Record, config: MissionMetadataConfig, read_body: Callable[[], bytes]) -> "Contents":
+    def of_record(cls, record: Record, config: MissionMetadataConfig, read_body: Callable[[], bytes]) -> Contents:
         return cls(
             record,
             config,

@@ -105,7 +105,7 @@ class Keyring:
             return replace(
                 wire, body=cipher.decrypt(encrypted[_SALT_END:_NONCE_END], encrypted[_NONCE_END:], _bound_to(wire))
             )
-        except (InvalidTag, ValueError):
+        except InvalidTag, ValueError:
             raise IntegrityError(
                 f"Cannot decrypt {wire.stream} #{wire.stream_sequence} with the key `{key_id}`. "
                 "Either that id now names another key, or the record was changed, which `nats-sink verify` shows."

@@ -155,7 +155,7 @@ class Normalizer:
             *(given("priority", priorities), given("classification", classifications), labels_lists, labels_texts),
             *(repeat(NULL), metadata.values, metadata.raws, repeat(None), single),
         )
-        envelopes = list(map(NatsEnvelope, *columns))
+        envelopes = list(map(NatsEnvelope, *columns, strict=False))
         for at, markings in ambiguous.items():
             envelopes[at].ambiguous = markings
             envelopes[at].reject("marking_ambiguous", f"the {markings[0]} header has two different values")

@@ -192,7 +192,7 @@ async def _ask_server(store: Store, account: Account) -> None:
         for source in account.sources:
             if not source.is_whole:
                 await _see_source(account, source)
-    except (IntegrityError, StoreUnavailable):
+    except IntegrityError, StoreUnavailable:
         raise
     except CustodyError as error:
         advice = "With --offline, the answer is from the logs alone"

@@ -52,7 +52,7 @@ class Tally:
         has_room = key in self.unknown_profiles or len(self.unknown_profiles) < _MAX_UNKNOWN_PROFILES
         self.unknown_profiles[key if has_room else ("(others)", None)] += count
 
-    def take(self, other: "Tally") -> None:
+    def take(self, other: Tally) -> None:
         """Add all but the series."""
         self.statuses.update(other.statuses)
         self.of_earlier_generations.update(other.of_earlier_generations)

@@ -44,7 +44,7 @@ def in_groups(rows: Rows, most: int, most_bytes: int = 2**22) -> Iterator[list[R
             if size >= most_bytes or len(group) >= most:
                 yield group
                 group, size = [], 0
-    except (CustodyError, OSError):
+    except CustodyError, OSError:
         if group:
             yield group
         raise

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable
 from hashlib import sha256
-from typing import Generic, TypeVar
 
 import msgspec
 
@@ -17,8 +16,6 @@ from nats_sinks.store.store import Store
 
 ZONE = 65_536
 """Entries are remembered by zones of this many. A store of no more than one zone is simply read."""
-
-T = TypeVar("T")
 
 
 def is_large(store: Store) -> bool:
@@ -34,7 +31,7 @@ def has_grown_from(store: Store, checkpoints: Iterable[str]) -> bool:
         return False
 
 
-class MemoryFile(Generic[T]):
+class MemoryFile[T]:
     """Each place has its own, so that nothing done to a copy changes what is known of the original."""
 
     def __init__(self, store: Store, folder: str, kind: type[T]) -> None:

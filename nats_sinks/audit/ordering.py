@@ -31,7 +31,7 @@ class Position(NamedTuple):
         return f"{self.order}.{self.clock}.{self.at_ns}@{self.ref}"
 
     @classmethod
-    def parse(cls, text: str) -> "Position":
+    def parse(cls, text: str) -> Position:
         if not (parts := _POSITION.fullmatch(text.strip())):
             raise ValueError("must be the `next` of a page")
         return cls(parts[1], parts[2], int(parts[3]), Ref.parse(parts[4]))

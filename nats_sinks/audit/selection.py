@@ -96,7 +96,7 @@ class Selection(Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=T
     def lineage_fields(self) -> list[str]:
         return [field for path in self.where if (field := lineage_field(path))]
 
-    def narrowed(self, path: str, values: Sequence[str]) -> "Selection":
+    def narrowed(self, path: str, values: Sequence[str]) -> Selection:
         """Return a selection that also asks for one of these values, or for one that it already has at that path."""
         if not values:
             return self

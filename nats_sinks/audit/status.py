@@ -60,7 +60,7 @@ async def _ask_consumers(config: Config, sources: list[dict[str, Any]], problems
             found |= await _consumer(connection, source)
 
     async with Connection(config.nats) as connection:
-        await asyncio.gather(*map(ask, config.by_source(), sources))
+        await asyncio.gather(*map(ask, config.by_source(), sources, strict=True))
 
 
 def _daemon(config: MetricsConfig) -> dict[str, Any] | None:
@@ -71,7 +71,7 @@ def _daemon(config: MetricsConfig) -> dict[str, Any] | None:
             connection.request("GET", "/readyz")
             report = decode(connection.getresponse().read(2**16))
             return {"state": report["state"], "holding": report["holding"]}
-    except (OSError, http.client.HTTPException, ValueError, TypeError, KeyError):
+    except OSError, http.client.HTTPException, ValueError, TypeError, KeyError:
         return None
 
 

@@ -105,7 +105,7 @@ class Verification(Struct):
         else:
             self.faults_not_listed += 1
 
-    def take(self, other: "Verification") -> None:
+    def take(self, other: Verification) -> None:
         """Add the result for another store, or for a piece of a log."""
         self.ok = self.ok and other.ok
         for name in set(self.__struct_fields__) - {"ok"}:

@@ -21,6 +21,7 @@ from nats_sinks.cli.selecting import with_scan, with_selection
 from nats_sinks.common.durable import open_private
 from nats_sinks.store.reader import OnDamage
 from nats_sinks.store.store import Store
+lazy from nats_sinks.audit.parquet import write_parquet  # It needs an extra, and is slow to import.
 
 
 @click.command()
@@ -91,8 +92,6 @@ def command(
 
 def _directory_writer(style: str) -> Callable[[Rows, Path], int] | None:
     if style == "parquet":
-        from nats_sinks.audit.parquet import write_parquet  # It needs an extra, and is slow to import.
-
         return write_parquet
     return write_files if style == "files" else None
 

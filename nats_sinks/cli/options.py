@@ -24,6 +24,7 @@ from nats_sinks.store.plugins import open_store
 from nats_sinks.store.several import despite_outages
 from nats_sinks.store.state import read_public_keys
 from nats_sinks.store.store import Store
+lazy from nats_sinks.ledger.timestamp import TimestampAuthority
 
 Command = Callable[..., None]
 
@@ -65,8 +66,6 @@ def _witness_keys(text: str) -> list[Attester]:
 
 
 def _authority(path: str) -> Attester:
-    from nats_sinks.ledger.timestamp import TimestampAuthority
-
     return TimestampAuthority(read_text(Path(path), "the certificates").encode())
 
 

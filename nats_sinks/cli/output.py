@@ -80,7 +80,7 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]], *, ma
     cells = [["-" if cell in (None, "") else printable(str(cell), max_cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(headings, *cells, strict=True)]
     for row in [[heading.upper() for heading in headings], *cells]:
-        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())
+        click.echo("  ".join(map(str.ljust, row, widths, strict=True)).rstrip())
 
 
 def plural(count: int, noun: str, several: str | None = None) -> str:

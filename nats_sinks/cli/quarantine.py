@@ -26,6 +26,7 @@ from nats_sinks.errors import CustodyError, IntegrityError
 from nats_sinks.records.record import ANY_QUARANTINE, Ref
 from nats_sinks.store.reader import VERIFY_ADVICE
 from nats_sinks.store.store import Store
+lazy from nats_sinks.daemon.replay import replay  # Listing needs neither admission nor NATS.
 
 _WHICH = Parsed(
     "record",
@@ -145,7 +146,6 @@ def replay_(store: Store, choice: Choice, dry_run: bool, as_json: bool) -> None:
 
     With no RECORD or filter it tries them all. It is safe to repeat, and works while the daemon runs.
     """
-    from nats_sinks.daemon.replay import replay  # Listing needs neither admission nor NATS.
 
     def replay_in(store: Store, emit: Emit) -> None:
         result = replay(store.config, store, choice, dry_run=dry_run)

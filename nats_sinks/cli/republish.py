@@ -101,7 +101,7 @@ def command(
 def _publish(target: Target, messages: Iterable[Delivery], rate: float, count: int) -> None:
     try:
         target.publish(messages, rate)
-    except (CustodyError, KeyboardInterrupt):
+    except CustodyError, KeyboardInterrupt:
         done = target.published + target.repeats
         say(f"Stopped after {done:,} of {plural(count, 'message')}. Some more may have arrived.", color="red", err=True)
         raise

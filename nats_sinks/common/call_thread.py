@@ -7,12 +7,10 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 from nats_sinks.common.retry import Retrier
 from nats_sinks.errors import CustodyError, StoreUnavailable
-
-T = TypeVar("T")
 
 _CLOSE_SECONDS = 3.0
 
@@ -29,14 +27,14 @@ class CallThread:
         self._turn = asyncio.Lock()
         self._thread = threading.Thread(target=self._serve, name=name, daemon=True)
 
-    async def once(self, call: Callable[[], T]) -> T:
+    async def once[T](self, call: Callable[[], T]) -> T:
         if self._thread.ident is None:
             self._thread.start()
         future: asyncio.Future[T] = asyncio.get_running_loop().create_future()
         self._calls.put((call, future))
         return await future
 
-    async def until_done(self, call: Callable[[], T]) -> T:
+    async def until_done[T](self, call: Callable[[], T]) -> T:
         """Repeat the call until it works. Other callers wait meanwhile, so that a store in trouble gets no others."""
 
         async def attempt() -> T:
@@ -50,7 +48,7 @@ class CallThread:
         try:
             async with asyncio.timeout(_CLOSE_SECONDS):
                 await self.once(last_call)
-        except (TimeoutError, StoreUnavailable):
+        except TimeoutError, StoreUnavailable:
             pass
         except CustodyError:
             raise

@@ -10,10 +10,7 @@ import threading
 from collections.abc import Callable, Generator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
-from typing import BinaryIO, TypeVar
-
-J = TypeVar("J")
-R = TypeVar("R")
+from typing import BinaryIO
 
 Progress = Callable[[int], None]
 
@@ -32,9 +29,9 @@ def forkable_cores() -> int:
     return usable_cores() if sys.platform == "linux" and threading.active_count() == 1 else 1
 
 
-def spread(
+def spread[J, R](
     work: Callable[[J, Progress], R], jobs: Sequence[J], processes: int, progress: Progress
-) -> Generator[R, None, None]:
+) -> Generator[R]:
     """Yield the result of each job, in order. The processes take turns, and this one is the first of them.
 
     Close every connection that `work` uses beforehand. The jobs of a process that fails are done here, so an error
@@ -55,7 +52,7 @@ def spread(
             yield answer[1] if answer else work(job, progress)
 
 
-def _start(work: Callable[[J, Progress], R], jobs: Sequence[J], stack: ExitStack) -> BinaryIO:
+def _start[J, R](work: Callable[[J, Progress], R], jobs: Sequence[J], stack: ExitStack) -> BinaryIO:
     reading, writing = os.pipe()
     answers = stack.enter_context(os.fdopen(reading, "rb"))
     with os.fdopen(writing, "wb") as pipe:

@@ -1,16 +1,12 @@
 """A bounded cache for the hot path."""
 
 from collections.abc import Callable
-from typing import TypeVar
-
-K = TypeVar("K", str, bytes)
-V = TypeVar("V")
 
 _MAX_ENTRIES = 16_384
 _MAX_KEY_LENGTH = 512
 
 
-class Memo(dict[K, V]):
+class Memo[K: (str, bytes), V](dict[K, V]):
     """`memo[key]` is `compute(key)`. Publishers choose the keys, so count and length are both bounded."""
 
     def __init__(self, compute: Callable[[K], V]) -> None:

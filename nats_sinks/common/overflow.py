@@ -4,7 +4,7 @@ import os
 import sqlite3
 from collections.abc import Callable, Iterator
 from hashlib import blake2b
-from typing import Any, TypeVar
+from typing import Any
 
 import msgspec
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -12,13 +12,10 @@ from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from nats_sinks.common.strictjson import encode
 from nats_sinks.errors import CustodyError
 
-K = TypeVar("K")
-V = TypeVar("V")
-
 _NONCE_BYTES = 12
 
 
-class OverflowMap(dict[K, V]):
+class OverflowMap[K, V](dict[K, V]):
     """Change a value only until the next lookup. Keys may be a publisher's values, so the file is encrypted."""
 
     def __init__(self, key_type: Any, new_value: Callable[[], V], limit: int) -> None:

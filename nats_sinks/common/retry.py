@@ -5,13 +5,11 @@ import gc
 import random
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Protocol, TypeVar
+from typing import Protocol
 
 import tenacity
 
 from nats_sinks.errors import CustodyError, NatsUnavailable, StoreUnavailable
-
-T = TypeVar("T")
 
 
 class Listener(Protocol):
@@ -45,7 +43,7 @@ class Retrier:
     def holding(self) -> bool:
         return not self._works.is_set()
 
-    async def __call__(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def __call__[T](self, attempt: Callable[[], Awaitable[T]]) -> T:
         try:
             return await attempt()  # Setting tenacity up would add a tenth to a lone message's delay.
         except Exception as error:

@@ -240,7 +240,7 @@ class Section(BaseModel):
         except ConfigError as error:
             raise ConfigError("\n".join(key + line for line in str(error).splitlines())) from None
 
-    def _keyed_sections(self) -> Iterator[tuple[str, "Section"]]:
+    def _keyed_sections(self) -> Iterator[tuple[str, Section]]:
         """Each has its key and a dot if the user named it, since several of those may take the same secret."""
         for key, value in self:
             if isinstance(value, dict):

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from nats_sinks.config.base import read_text
 from nats_sinks.config.followers import OWN_TYPES, FollowerConfig, follower_model
@@ -11,8 +11,6 @@ from nats_sinks.config.model import Config, SinkOptions
 from nats_sinks.config.parsing import parse_json, parse_toml, validate
 from nats_sinks.config.sinks import sink_class
 from nats_sinks.errors import ConfigError
-
-T = TypeVar("T")
 
 _OVERRIDES = {
     "NATS_SINKS_NATS_URL": ("nats", "url"),
@@ -52,7 +50,7 @@ def config_from(data: dict[str, Any], directory: Path | None = None) -> Config:
     data = {key: value for key, value in data.items() if key != "$schema"}
     problems: list[str] = []
 
-    def checked(check: Callable[..., T], section: Any, *at: str, otherwise: T) -> Any:
+    def checked[T](check: Callable[..., T], section: Any, *at: str, otherwise: T) -> Any:
         """Check a section whose model its `type` decides. A fault there must not hide those of the rest."""
         try:
             return check(section, context, *at) if isinstance(section, dict) else section

@@ -138,7 +138,7 @@ class Config(Section):
     metrics: MetricsConfig = Field(default_factory=MetricsConfig)
     logging: LoggingConfig = Field(default_factory=LoggingConfig)
 
-    _whole: "Config | None" = PrivateAttr(default=None)
+    _whole: Config | None = PrivateAttr(default=None)
     _store_name: str = PrivateAttr(default=DEFAULT_STORE)
     _is_made_up: bool = PrivateAttr(default=False)
 
@@ -155,7 +155,7 @@ class Config(Section):
         return self._is_made_up
 
     @property
-    def whole(self) -> "Config":
+    def whole(self) -> Config:
         """The config as it was written, if this one was narrowed to a store."""
         return self._whole or self
 
@@ -190,7 +190,7 @@ class Config(Section):
     def followers_of(self, store: str) -> dict[str, FollowerConfig]:
         return {name: follower for name, follower in self.followers.items() if follower.store == store}
 
-    def _for_follower(self, name: str) -> "Config":
+    def _for_follower(self, name: str) -> Config:
         follower = self.followers[name]
         followed = self.whole.for_store(follower.store)
         changes: dict[str, object] = {"sink": follower, "dead_letter": DeadLetterConfig()}
@@ -200,7 +200,7 @@ class Config(Section):
         narrowed._whole, narrowed._store_name = self.whole, name
         return narrowed
 
-    def for_store(self, name: str) -> "Config":
+    def for_store(self, name: str) -> Config:
         """Return the config as it would be with that store alone, or with that follower as its sink.
 
         Only `sink` has the DLQ.
@@ -223,7 +223,7 @@ class Config(Section):
     def source_name(self) -> str:
         return f"{self.nats.stream}/{self.nats.consumer}"
 
-    def by_source(self) -> list["Config"]:
+    def by_source(self) -> list[Config]:
         """Return the config as it would be with each source alone."""
         configs = [self.model_copy(update={"sources": []}) if self.sources else self]
         for source in self.sources:

@@ -8,15 +8,13 @@ from copy import deepcopy
 from functools import reduce
 from operator import getitem
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from pydantic import ValidationError
 
 from nats_sinks.config.base import Section, UnknownKeys
 from nats_sinks.config.migration import REPLACED_KEYS, REQUIRED_KEYS
 from nats_sinks.errors import ConfigError
-
-S = TypeVar("S", bound=Section)
 
 
 def parse_json(text: str, path: Path) -> Any:
@@ -42,7 +40,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def validate(model: type[S], data: dict[str, Any], context: dict[str, Any], *at: str) -> S:
+def validate[S: Section](model: type[S], data: dict[str, Any], context: dict[str, Any], *at: str) -> S:
     """An unknown key hides the other faults of its section, so those are looked for again without it."""
     problems: list[str] = []
     while True:

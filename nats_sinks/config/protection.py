@@ -20,7 +20,7 @@ SignedField = Literal[
 def decode_key(text: str, what: str, sizes: range = range(32, 33)) -> bytes:
     try:
         key = b64decode("".join(text.split()), validate=True)
-    except (binascii.Error, ValueError):
+    except binascii.Error, ValueError:
         key = b""
     if len(key) not in sizes:
         size = sizes[0] if len(sizes) == 1 else f"at least {sizes[0]}"

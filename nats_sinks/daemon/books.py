@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Self, TypeVar
+from typing import Self
 
 from nats_sinks.accounting.generations import Generation, Mark
 from nats_sinks.accounting.history import HEALING, History
@@ -14,8 +14,6 @@ from nats_sinks.daemon.observer import Observer
 from nats_sinks.daemon.outlet import Journal
 from nats_sinks.records.record import Notice
 from nats_sinks.store.reader import Reader
-
-T = TypeVar("T")
 
 _SEQUENCES_AT_ONCE = 20_000
 """In one lookup, behind which commits wait."""
@@ -43,10 +41,10 @@ class Books:
         """Whether someone else may enter something that matters here: a worker, or `accept-loss`."""
         return self._journal.is_shared or bool(self._unaccepted)
 
-    async def on_store(self, call: Callable[[], T]) -> T:
+    async def on_store[T](self, call: Callable[[], T]) -> T:
         return await self._journal.thread.until_done(call)
 
-    async def ask(self, generation: Generation, question: Callable[[Stored], T]) -> T:
+    async def ask[T](self, generation: Generation, question: Callable[[Stored], T]) -> T:
         return await self.on_store(lambda: question(Stored(self._journal.reader(), generation)))
 
     async def stored(self, generation: Generation, first: int, last: int, *, likely_through: int) -> list[Range]:

@@ -54,7 +54,9 @@ class HeadStart:
             path.unlink()  # It says nothing of what this run will store.
             sync_directory(path.parent)
             stop = msgspec.json.decode(text, type=_Stop)
-            if stop.digest == self._digest and all(await asyncio.gather(*map(_goes_on, self._sources, stop.sources))):
+            if stop.digest == self._digest and all(
+                await asyncio.gather(*map(_goes_on, self._sources, stop.sources, strict=True))
+            ):
                 return stop.routes_changed_at_ns
         return None
 

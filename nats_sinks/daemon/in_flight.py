@@ -84,7 +84,9 @@ class Reject(Struct, gc=False):
 
 def rejects_of(batch: Batch, outcomes: Iterable[Outcome], wholes: Iterable[Record | None]) -> Iterator[Reject]:
     sizes = [size + _OVERHEAD_BYTES for size in _sizes(batch)]
-    return map(Reject, batch.delivery_ids(), batch.lines, batch.replies, sizes, batch.rows(), outcomes, wholes)
+    return map(
+        Reject, batch.delivery_ids(), batch.lines, batch.replies, sizes, batch.rows(), outcomes, wholes, strict=True
+    )
 
 
 def _wire_size(delivery: Delivery) -> int:

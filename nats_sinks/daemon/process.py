@@ -19,6 +19,8 @@ from nats_sinks.daemon.health import Health, source_id
 from nats_sinks.daemon.observer import Observer
 from nats_sinks.daemon.runner import Runner
 from nats_sinks.daemon.systemd import SystemdNotifier
+lazy from nats_sinks.daemon.endpoints import serving
+lazy from nats_sinks.daemon.metrics import Metrics
 
 _HANDLED = (signal.SIGTERM, signal.SIGINT, signal.SIGHUP)
 
@@ -45,9 +47,6 @@ def serve(config: Config, config_file: Path, *, drain: bool) -> None:
         observers.append(notifier)
     endpoints: AbstractContextManager[object] = nullcontext()
     if config.metrics.enabled:
-        from nats_sinks.daemon.endpoints import serving
-        from nats_sinks.daemon.metrics import Metrics
-
         observers.append(metrics := Metrics(config.metrics, health))
         endpoints = serving(config.metrics, metrics.registry, health)
     gc.freeze()  # Or our collections would copy every page that we share with the helper processes.

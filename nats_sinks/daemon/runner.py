@@ -60,8 +60,16 @@ class Runner:
         # Manifests wait in this process for their objects, so there are no workers with artifacts.
         workers = worker_count() if fork and not config.artifacts else 0
         self._pool = AdmissionPool(router, [outlet.destination.derive for outlet in self._outlets], workers)
-        retriers = (retrier_for(what, config, observer) for what in ("dlq", "artifacts"))
-        shared = Shared(self._outlets, router.admissions[0], self._pool, observer, self._tasks, *retriers, tables=[])
+        shared = Shared(
+            outlets=self._outlets,
+            admission=router.admissions[0],
+            pool=self._pool,
+            observer=observer,
+            tasks=self._tasks,
+            dlq_retrier=retrier_for("dlq", config, observer),
+            artifact_retrier=retrier_for("artifacts", config, observer),
+            tables=[],
+        )
         self._sources = [Source(each, shared) for each in config.by_source()]
         self._head_start = HeadStart(config, self._outlets, self._sources)
         self._routes_changed_at_ns = 0

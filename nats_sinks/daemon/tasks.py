@@ -53,6 +53,6 @@ async def all_of(*work: Work) -> None:
 
 
 async def _cancel(tasks: list[asyncio.Task[object]]) -> None:
-    """Cancel the tasks until they end. It repeats, because `wait_for` in Python 3.11 can swallow a cancellation."""
+    """Cancel the tasks until they end. It repeats, because nats-py can swallow a cancellation."""
     while running := [task for task in tasks if task.cancel()]:
         await asyncio.wait(running, timeout=0.1)

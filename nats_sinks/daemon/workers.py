@@ -38,7 +38,7 @@ class Worker:
         self._started = False
         self.unanswered = 0
 
-    def __enter__(self) -> "Worker":
+    def __enter__(self) -> Worker:
         self._channel.setblocking(False)
         asyncio.get_running_loop().add_reader(self._channel.fileno(), self._readable.set)
         return self

@@ -45,12 +45,12 @@ class Chunk(NamedTuple):
     lines: list[bytes]
     is_damaged: bool = False
 
-    def without(self, index: int) -> "Chunk":
+    def without(self, index: int) -> Chunk:
         if not self.start <= index < self.stop:
             return self
         return self._replace(lines=[line for line in self.lines if _index_of(line) != index])
 
-    def halves(self) -> list["Chunk"]:
+    def halves(self) -> list[Chunk]:
         half = len(self.lines) // 2
         middle = _index_of(self.lines[half])
         return [

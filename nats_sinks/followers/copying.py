@@ -78,7 +78,7 @@ def _open_source(source: Store) -> Reader:
 
 
 @contextmanager
-def copying(source: Store, target: Store, progress: Progress = no_progress) -> Iterator["Copier"]:
+def copying(source: Store, target: Store, progress: Progress = no_progress) -> Iterator[Copier]:
     """Check the target, and hold its lock. One that is refused is left as it was."""
     source.require_logs()
     target.ignore_cold_copy()

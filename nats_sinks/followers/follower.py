@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
-from typing import ClassVar, TypeVar
+from typing import ClassVar
 
 from nats_sinks.common.call_thread import CallThread
 from nats_sinks.common.retry import Retrier
@@ -18,8 +18,6 @@ from nats_sinks.ledger.commit import Commit
 from nats_sinks.store.checks import contradiction
 from nats_sinks.store.cursors import Cursors
 from nats_sinks.store.plugins import open_store
-
-T = TypeVar("T")
 
 # Commits that come within this time are passed on together, since each pass syncs a cursor.
 _PAUSE_SECONDS = 0.02
@@ -93,7 +91,7 @@ class FollowerLoop(ABC):
         """Make the thread's last call."""
         self._tail.store.stop()
 
-    async def _retry(self, attempt: Callable[[], Awaitable[T]]) -> T:
+    async def _retry[T](self, attempt: Callable[[], Awaitable[T]]) -> T:
         async def guarded() -> T:
             try:
                 return await attempt()
@@ -105,7 +103,7 @@ class FollowerLoop(ABC):
 
         return await self.retrier(guarded)
 
-    async def _in_thread(self, call: Callable[[], T]) -> T:
+    async def _in_thread[T](self, call: Callable[[], T]) -> T:
         """Repeat the call until it works."""
         return await self._retry(partial(self._thread.once, call))
 

@@ -3,11 +3,9 @@
 import asyncio
 from collections.abc import Coroutine
 from threading import Thread
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from nats_sinks.jetstream.connection import Connection
-
-T = TypeVar("T")
 
 
 class BlockingConnection:
@@ -38,7 +36,7 @@ class BlockingConnection:
         self._thread.join()
         self._loop.close()
 
-    def run(self, work: Coroutine[Any, Any, T]) -> T:
+    def run[T](self, work: Coroutine[Any, Any, T]) -> T:
         future = asyncio.run_coroutine_threadsafe(work, self._loop)
         try:
             return future.result()

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Sequence
-from itertools import islice
+from itertools import batched
 from typing import Any, NamedTuple
 
 from nats.aio.msg import Msg
@@ -72,8 +72,7 @@ async def publish_for_receipts(connection: Connection, messages: Iterable[Messag
     subscription = await connection.client.subscribe(f"{inbox}.*", cb=receipts.put)
     await connection.flush()
     confirmed: list[dict[str, Any]] = []
-    remaining = iter(messages)
-    while window := list(islice(remaining, _WINDOW)):
+    for window in batched(messages, _WINDOW, strict=False):
         if (largest := max(len(each.headers) + len(each.body) for each in window)) > connection.max_payload:
             raise CustodyError(
                 f"A message of {largest} bytes is above the server's max_payload, {connection.max_payload}."

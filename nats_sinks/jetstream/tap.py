@@ -14,6 +14,7 @@ from nats.protocol.parser import Parser
 
 from nats_sinks.jetstream.answers import Answers
 from nats_sinks.jetstream.framing import Framer, Frames
+lazy from nats_sinks.jetstream.websocket import WebSocketTransport
 
 # With the stock 32 kB, asyncio pauses and resumes the socket at every read. Much more would outgrow the cache.
 nats.aio.client.DEFAULT_BUFFER_SIZE = 2**18
@@ -54,8 +55,6 @@ class _Client(Client):
     async def _connect_to_server(self, s: Srv) -> None:
         if s.uri.scheme not in ("ws", "wss"):
             return await super()._connect_to_server(s)
-        from nats_sinks.jetstream.websocket import WebSocketTransport
-
         s.last_attempt = time.monotonic()
         if self._transport is not None:
             self._transport.close()  # type: ignore[no-untyped-call, unused-ignore]
@@ -89,7 +88,7 @@ def write_now(client: Client, commands: bytes) -> bool:
         return False
     try:
         client._transport.write(commands)
-    except (OSError, RuntimeError):  # The socket has closed, and the reader is about to notice.
+    except OSError, RuntimeError:  # The socket has closed, and the reader is about to notice.
         return False
     return True
 

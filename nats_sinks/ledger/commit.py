@@ -36,7 +36,7 @@ class Commit(Struct, tag_field="schema", tag="nats_sinks.commit.v1", frozen=True
     """Unsigned. They serve only to say which line of a damaged batch changed."""
 
     @classmethod
-    def sign(cls, log: str, tree: Tree, leaves: list[bytes], signer: Signer) -> "Commit":
+    def sign(cls, log: str, tree: Tree, leaves: list[bytes], signer: Signer) -> Commit:
         note = signer.sign(Checkpoint(origin_of(log), tree.size, tree.root()).text())
         return cls(tree.size, note, b"".join(tree.frontier), hints_of(leaves))
 

@@ -90,7 +90,7 @@ class Proof(NamedTuple):
         return "\n".join(lines)
 
     @classmethod
-    def parse(cls, text: str) -> "Proof":
+    def parse(cls, text: str) -> Proof:
         if not (parts := _PROOF.fullmatch(text)):
             raise ValueError(f"it is not in the form {_HEADER}")
         return cls(int(parts[1]), list(map(base64_bytes, parts[2].split())), parts[3])

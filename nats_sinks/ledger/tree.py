@@ -36,10 +36,10 @@ class Tree:
     size: int = 0
     frontier: tuple[bytes, ...] = ()
 
-    def extended(self, leaves: list[bytes]) -> "Tree":
+    def extended(self, leaves: list[bytes]) -> Tree:
         return self.grow(leaves, 0)[0]
 
-    def grow(self, leaves: list[bytes], height: int) -> tuple["Tree", list[bytes]]:
+    def grow(self, leaves: list[bytes], height: int) -> tuple[Tree, list[bytes]]:
         """Add leaf hashes. Returns the new tree, and the roots of the subtrees of that height which they complete."""
         older, newer = list(self.frontier), list[bytes]()
         level, before, completed = leaves, self.size, list[bytes]()
@@ -50,7 +50,7 @@ class Tree:
                 level = [older.pop(), *level]
             if len(level) & 1:
                 newer.append(level[-1])
-            level = list(map(node_hash, level[::2], level[1::2]))
+            level = list(map(node_hash, level[::2], level[1::2], strict=False))
             before, height = before >> 1, height - 1
         return Tree(self.size + len(leaves), (*older, *reversed(newer))), completed
 
@@ -61,10 +61,10 @@ class Tree:
             if (before := self.size >> height) & 1:
                 level = [older.pop(), *level]
             levels.append((before & ~1, level))
-            level = list(map(node_hash, level[::2], level[1::2]))
+            level = list(map(node_hash, level[::2], level[1::2], strict=False))
         return levels
 
-    def split(self, height: int) -> tuple["Tree", "Tree"]:
+    def split(self, height: int) -> tuple[Tree, Tree]:
         """Return the tree whose leaves are the complete subtrees of that height, and the tree of the leaves left."""
         whole, rest = divmod(self.size, 1 << height)
         return Tree(whole, self.frontier[: whole.bit_count()]), Tree(rest, self.frontier[whole.bit_count() :])

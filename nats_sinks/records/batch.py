@@ -53,7 +53,7 @@ class Batch(Struct, array_like=True):
     """True where the record supersedes a quarantine record."""
 
     @classmethod
-    def of(cls, records: Sequence[Record], derive: Derive, deliveries: Sequence[Delivery] | None = None) -> "Batch":
+    def of(cls, records: Sequence[Record], derive: Derive, deliveries: Sequence[Delivery] | None = None) -> Batch:
         """Encode records whose `log_index` and `stored_at_ns` are 0. Only with `deliveries` can they be ACKed."""
         lines, count = list(map(encode, records)), len(records)
         batch = cls(
@@ -85,10 +85,10 @@ class Batch(Struct, array_like=True):
     def __len__(self) -> int:
         return len(self.lines)
 
-    def __getitem__(self, part: slice) -> "Batch":
+    def __getitem__(self, part: slice) -> Batch:
         return Batch(*(column[part] for column in astuple(self)))
 
-    def select(self, positions: Sequence[int]) -> "Batch":
+    def select(self, positions: Sequence[int]) -> Batch:
         return Batch(*([column[position] for position in positions] for column in astuple(self)))
 
     def rows(self) -> Iterable[tuple[Any, ...]]:
@@ -96,11 +96,11 @@ class Batch(Struct, array_like=True):
         return zip(*astuple(self), strict=True)
 
     @classmethod
-    def of_rows(cls, rows: Iterable[tuple[Any, ...]]) -> "Batch":
+    def of_rows(cls, rows: Iterable[tuple[Any, ...]]) -> Batch:
         columns: Iterable[list[Any]] = map(list, zip(*rows, strict=True))
         return cls(*columns)
 
-    def extend(self, other: "Batch") -> None:
+    def extend(self, other: Batch) -> None:
         for column, more in zip(astuple(self), astuple(other), strict=True):
             column += more
 

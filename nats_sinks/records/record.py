@@ -38,7 +38,7 @@ class Ref(Struct, frozen=True, gc=False):
         return f"{self.log}:{self.index}"
 
     @classmethod
-    def parse(cls, text: str) -> "Ref":
+    def parse(cls, text: str) -> Ref:
         log, _, index = text.strip().partition(":")
         if not (index.isascii() and index.isdigit() and len(index) < 19):
             raise ValueError("must be a record as other commands print it, such as 0001-9f3a1c2b7d4e:42")
@@ -171,7 +171,7 @@ class Record(Struct, tag_field="schema", tag="nats_sinks.file.message.v1", omit_
         return encode(self)
 
     @classmethod
-    def parse(cls, line: bytes | str) -> "Record":
+    def parse(cls, line: bytes | str) -> Record:
         record: Record = _decode_record(line)
         return record
 
@@ -224,7 +224,7 @@ class Notice(Struct, tag_field="schema", tag="nats_sinks.notice.v1", gc=False):
     data: dict[str, Any]
 
     @classmethod
-    def of(cls, kind: str, **data: Any) -> "Notice":
+    def of(cls, kind: str, **data: Any) -> Notice:
         return cls(0, kind, 0, data)
 
 

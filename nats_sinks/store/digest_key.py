@@ -2,7 +2,6 @@
 
 import os
 from hashlib import sha256
-from typing import TYPE_CHECKING
 
 from nats_sinks.config.base import read_text
 from nats_sinks.config.model import Config
@@ -12,9 +11,7 @@ from nats_sinks.ledger.note import base64_text
 from nats_sinks.records.record import Notice
 from nats_sinks.store.reader import Reader
 from nats_sinks.store.state import State
-
-if TYPE_CHECKING:
-    from nats_sinks.store.log import Log
+lazy from nats_sinks.store.log import Log
 
 _FILE = "digest.key"
 
@@ -59,7 +56,7 @@ def refuse_other_key(reader: Reader, state: State, key: bytes | None) -> None:
         )
 
 
-def require_digest_key(log: "Log", key: bytes, *, accept: bool = False) -> bool:
+def require_digest_key(log: Log, key: bytes, *, accept: bool = False) -> bool:
     """Enter a first or an accepted key in the log, and refuse any other. Returns whether one was replaced."""
     reader = log.reader()
     if not accept:

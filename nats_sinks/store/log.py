@@ -40,7 +40,7 @@ class Archived(NamedTuple):
         if self.left:
             raise StoreUnavailable(f"Sealed segments are not archived yet ({self.left}). Run it again.")
 
-    def plus(self, bytes_before: int, bytes_after: int) -> "Archived":
+    def plus(self, bytes_before: int, bytes_after: int) -> Archived:
         return Archived(self.segments + 1, self.bytes_before + bytes_before, self.bytes_after + bytes_after)
 
 

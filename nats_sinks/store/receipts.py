@@ -35,7 +35,7 @@ class Item(NamedTuple):
     """Only for one of a `Group`. Its receipt has no leaf hash."""
 
     @classmethod
-    def of(cls, tombstone: Tombstone) -> "Item":
+    def of(cls, tombstone: Tombstone) -> Item:
         delivery = tombstone.stream, tombstone.stream_sequence, tombstone.jetstream_at_ns, tombstone.replayed
         if isinstance(tombstone, RangeTombstone):
             return cls(tombstone.log_index, b"", *delivery, tombstone.earliest_ns)
@@ -58,7 +58,7 @@ class Group(msgspec.Struct, forbid_unknown_fields=True):
     sequences: _Steps
 
     @classmethod
-    def of(cls, items: Sequence[Item], earliest_ns: int) -> "Group":
+    def of(cls, items: Sequence[Item], earliest_ns: int) -> Group:
         indexes = ranges.to_steps(item.log_index for item in items)
         sequences = ranges.to_steps(item.stream_sequence for item in items)
         return cls(items[0].stream, earliest_ns, items[-1].jetstream_at_ns, indexes, sequences)

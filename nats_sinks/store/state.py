@@ -116,7 +116,7 @@ class State:
         try:
             if signer := self.signer():
                 keys.append(signer.verifier)
-        except (ConfigError, PermissionError):
+        except ConfigError, PermissionError:
             if not keys:  # An auditor need not be able to read the private key.
                 raise
         return list({str(key): key for key in keys}.values())

@@ -116,11 +116,11 @@ class Storage(ABC):
     finds_strays_quickly: ClassVar[bool] = False
     """Whether `strays` takes the same time in a store of any size."""
 
-    def parts(self) -> Sequence["Storage"]:
+    def parts(self) -> Sequence[Storage]:
         """Return the storages that it joins, or itself."""
         return [self]
 
-    def part_with(self, log: str) -> "Storage":
+    def part_with(self, log: str) -> Storage:
         return self
 
     # Where it is

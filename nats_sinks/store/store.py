@@ -57,7 +57,7 @@ class Store(Sink):
         raise ConfigError(f"sink.type: the `{self.config.sink.type}` store cannot be a replica.")
 
     @property
-    def members(self) -> Sequence["Store"]:
+    def members(self) -> Sequence[Store]:
         """The stores that it joins, or itself."""
         return [self]
 

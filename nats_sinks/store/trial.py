@@ -26,5 +26,5 @@ class Trial(ABC):
         """The database and the scratch tables, with no secret in it."""
 
     @abstractmethod
-    def run(self) -> Generator[Check, None, None]:
+    def run(self) -> Generator[Check]:
         """Yield each check once it is done. However this ends, it drops what it made."""

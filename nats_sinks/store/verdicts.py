@@ -3,15 +3,13 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from itertools import count
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import DeliveryId, Record, Ref, Tombstone
 from nats_sinks.store.contract import Outcome
 from nats_sinks.store.destination import Verdict, rejections_of
-
-if TYPE_CHECKING:
-    from nats_sinks.store.log import Log
+lazy from nats_sinks.store.log import Log
 
 _STORED = Outcome(Verdict.STORED)
 
@@ -70,7 +68,7 @@ def identities_of(batch: Batch) -> list[str]:
     return [identity for claim in batch.claims if claim for identity in claim.identities]
 
 
-def settle(batch: Batch, known: Known, next_ref: Ref, owner: "Log") -> Settled:
+def settle(batch: Batch, known: Known, next_ref: Ref, owner: Log) -> Settled:
     """Decide what to append at `next_ref`. The batch stays as it is, so it can be settled again after a rollback."""
     outcomes = rejections_of(batch)
     if _is_all_new(batch, known):
@@ -124,7 +122,7 @@ def _is_all_new(batch: Batch, known: Known) -> bool:
     return len(set(batch.sequences)) == len(batch) and len(set(identities)) == len(identities)
 
 
-def _as_repeat(record: Record, held: list[Holder], record_at: Callable[[Ref], Record | None], owner: "Log") -> Record:
+def _as_repeat(record: Record, held: list[Holder], record_at: Callable[[Ref], Record | None], owner: Log) -> Record:
     """Mark a record whose identity is taken as a duplicate or a collision."""
     for holder in held:
         if holder.content == record.content:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from nats_sinks.api import read_records
 from nats_sinks.audit.verify import Verification, verify
@@ -26,8 +26,6 @@ from nats_sinks.testing.server import NatsServer
 
 STREAM = "MISSION"
 
-T = TypeVar("T")
-
 
 class Custody:
     """Its methods block, and work in async tests too, since the sink has a thread of its own."""
@@ -42,7 +40,7 @@ class Custody:
         """The key that signs the store and its receipts."""
         return State(self.config.ledger).public_key_file.read_text()
 
-    def _call(self, work: Coroutine[Any, Any, T]) -> T:
+    def _call[T](self, work: Coroutine[Any, Any, T]) -> T:
         return asyncio.run_coroutine_threadsafe(work, self._loop).result()
 
     @contextmanager
@@ -84,7 +82,7 @@ class Custody:
     def _consumers(self) -> list[Any]:
         return [self._call(Consumer(self._connection, source).lookup()) for source in self.config.by_source()]
 
-    def _until(self, condition: Callable[[], T], what: str, timeout: float) -> T:
+    def _until[T](self, condition: Callable[[], T], what: str, timeout: float) -> T:
         deadline = time.monotonic() + timeout
         while not (result := condition()):
             if self._run.done():

@@ -19,7 +19,7 @@ def custody_config() -> dict[str, Any]:
 @pytest.fixture
 def custody(
     custody_config: dict[str, Any], tmp_path_factory: pytest.TempPathFactory, request: pytest.FixtureRequest
-) -> Iterator["Custody"]:
+) -> Iterator[Custody]:
     """A private nats-server with a stream on `mission.>`, and a running sink."""
     from nats_sinks.testing.custody import running_custody
 

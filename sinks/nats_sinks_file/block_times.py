@@ -26,13 +26,13 @@ class Times(NamedTuple):
     stored_to: int
 
     @classmethod
-    def of_columns(cls, created: Sequence[int | None], jetstream: Sequence[int], stored: Sequence[int]) -> "Times":
+    def of_columns(cls, created: Sequence[int | None], jetstream: Sequence[int], stored: Sequence[int]) -> Times:
         """A message with no time of its own has JetStream's."""
         claimed = [at if own is None else own for own, at in zip(created, jetstream, strict=True)]
         return cls(*(max(-END, min(end(times), END)) for times in (claimed, jetstream, stored) for end in (min, max)))
 
     @classmethod
-    def of(cls, entries: Iterable[Entry]) -> "Times | None":
+    def of(cls, entries: Iterable[Entry]) -> Times | None:
         if not (messages := [entry for entry in entries if not isinstance(entry, Notice)]):
             return None
         return cls.of_columns(
@@ -41,12 +41,12 @@ class Times(NamedTuple):
             [each.stored_at_ns if type(each) is Record else each.jetstream_at_ns for each in messages],
         )
 
-    def joined(self, other: "Times | None") -> "Times":
+    def joined(self, other: Times | None) -> Times:
         if other is None:
             return self
         return Times(*(end(ours, theirs) for end, ours, theirs in zip((min, max) * 3, self, other, strict=True)))
 
-    def covers(self, other: "Times") -> bool:
+    def covers(self, other: Times) -> bool:
         return self.joined(other) == self
 
 

@@ -33,18 +33,18 @@ class Period(NamedTuple):
     newest_ns: int
 
     @classmethod
-    def of(cls, entries: Iterable[Entry]) -> "Period | None":
+    def of(cls, entries: Iterable[Entry]) -> Period | None:
         if not (records := [entry for entry in entries if type(entry) is Record]):
             return None
         times = [record.stored_at_ns for record in records]
         return cls(records[0].log_index, records[-1].log_index, min(times), max(times))
 
-    def followed_by(self, later: "Period") -> "Period":
+    def followed_by(self, later: Period) -> Period:
         return Period(
             self.first, later.last, min(self.oldest_ns, later.oldest_ns), max(self.newest_ns, later.newest_ns)
         )
 
-    def covers(self, other: "Period") -> bool:
+    def covers(self, other: Period) -> bool:
         has_entries = self.first <= other.first and other.last <= self.last
         return has_entries and self.oldest_ns <= other.oldest_ns and other.newest_ns <= self.newest_ns
 

@@ -22,6 +22,7 @@ from nats_sinks.common.durable import PARTIAL_SUFFIX, open_private, sync_directo
 from nats_sinks_file import segments
 from nats_sinks_file.folder import Folder, is_segment_name
 from nats_sinks_file.segment_file import COMPRESSED, Segment, SegmentFile, have_same_content
+lazy from nats_sinks_file import frames
 
 _RETRY_SECONDS = 60
 
@@ -29,8 +30,6 @@ logger = logging.getLogger(__name__)
 
 
 def compressed(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    from nats_sinks_file import frames
-
     return frames.compress(chunks, segments.first_entry_index)
 
 

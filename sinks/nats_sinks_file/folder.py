@@ -53,7 +53,7 @@ class Listing(NamedTuple):
     firsts: dict[str, list[int]]
     """By log, the first entry of each segment. Both are in order."""
 
-    def updated(self, names: frozenset[str]) -> "Listing":
+    def updated(self, names: frozenset[str]) -> Listing:
         if self.names and not any(map(_NAME.fullmatch, names ^ self.names)):
             return Listing(names, self.firsts)
         firsts: dict[str, set[int]] = {}

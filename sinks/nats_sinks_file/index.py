@@ -68,11 +68,11 @@ class Stretch(NamedTuple):
     lowest: int
     highest: int
 
-    def joined(self, later: "Stretch") -> "Stretch":
+    def joined(self, later: Stretch) -> Stretch:
         lowest, highest = min(self.lowest, later.lowest), max(self.highest, later.highest)
         return Stretch(min(self.first_run, later.first_run), later.last_run, lowest, highest)
 
-    def is_near(self, other: "Stretch") -> bool:
+    def is_near(self, other: Stretch) -> bool:
         return other.lowest <= self.highest + _JUMP and self.lowest <= other.highest + _JUMP
 
 
@@ -257,7 +257,7 @@ class Index:
 
     @staticmethod
     @contextmanager
-    def open(path: Path) -> Iterator["Index"]:
+    def open(path: Path) -> Iterator[Index]:
         connection = sqlite3.connect(f"{path.as_uri()}?mode=ro", uri=True, isolation_level=None)
         with closing(connection), garbled_text():
             yield Index(connection)

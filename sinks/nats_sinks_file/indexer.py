@@ -98,7 +98,7 @@ class Indexer(Index):
             raise
 
     @classmethod
-    def current(cls, folder: Folder, log: str) -> "Indexer":
+    def current(cls, folder: Folder, log: str) -> Indexer:
         """Open the index and bring it up to date, rebuilding it if need be."""
         try:
             return cls(folder, log)

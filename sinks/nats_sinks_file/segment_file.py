@@ -5,10 +5,9 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
-if TYPE_CHECKING:
-    from nats_sinks_file.frames import Frames
+lazy from nats_sinks_file.frames import Frames
 
 COMPRESSED = ".zst"
 
@@ -48,9 +47,7 @@ class SegmentFile(io.BufferedReader):
         self.path = path
         self.frames: Frames | None = None
         if is_compressed or path.suffix == COMPRESSED:
-            from nats_sinks_file import frames
-
-            self.frames = frames.Frames(source or _LocalSource(path))
+            self.frames = Frames(source or _LocalSource(path))
         super().__init__(self.frames or io.FileIO(path), buffer_size)
 
     @property
@@ -76,7 +73,7 @@ class Segment(NamedTuple):
     path: Path
     is_cold: bool = False
     """It had no local copy when it was listed."""
-    in_bucket: Callable[["Segment"], Source | None] | None = None
+    in_bucket: Callable[[Segment], Source | None] | None = None
 
     @property
     def is_compressed(self) -> bool:
@@ -96,4 +93,4 @@ class Segment(NamedTuple):
 
 
 def have_same_content(one: SegmentFile, other: SegmentFile) -> bool:
-    return one.size == other.size and all(map(bytes.__eq__, one.chunks(), other.chunks()))
+    return one.size == other.size and all(map(bytes.__eq__, one.chunks(), other.chunks(), strict=False))

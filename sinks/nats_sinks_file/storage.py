@@ -101,7 +101,7 @@ class FileStorage(Storage):
     def has_log_at(self, location: str, log: str) -> bool | None:
         try:
             return log in Folder(Path(location)).log_ids() if Path(location).is_absolute() else None
-        except (FileNotFoundError, NotADirectoryError):
+        except FileNotFoundError, NotADirectoryError:
             return False
         except OSError:
             return None

@@ -4,13 +4,11 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from nats_sinks.errors import StoreUnavailable
 from nats_sinks_sql.schema import DAY_NS, Column, Index, Row, Rows, Schema, Table
-
-if TYPE_CHECKING:
-    from nats_sinks_sql.partitions import Partitions
+lazy from nats_sinks_sql.partitions import Partitions
 
 Step = tuple[str, Sequence[Column], Sequence[Row]]
 """A statement, the types of its binds, and the rows to run it for."""
@@ -114,7 +112,7 @@ def in_tablespace(tablespace: str | None) -> str:
 
 class Dialect(ABC):
     read_privilege: ClassVar[str]
-    make_partitions: ClassVar[type["Partitions"]]
+    make_partitions: ClassVar[type[Partitions]]
     survives_fork = True
     """Whether the driver can connect in a forked process."""
 

@@ -8,7 +8,7 @@ import logging
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from nats_sinks.common import ranges
 from nats_sinks.common.strictjson import encode
@@ -22,9 +22,7 @@ from nats_sinks_sql import zones
 from nats_sinks_sql.dialect import Step
 from nats_sinks_sql.rows import fit
 from nats_sinks_sql.schema import DAY_NS, INTEGER, LOG_ID
-
-if TYPE_CHECKING:
-    from nats_sinks_sql.storage import SqlStorage
+lazy from nats_sinks_sql.storage import SqlStorage
 
 _SEQUENCE_BLOCK = 2**16
 """No run crosses a multiple of this, which bounds a search by sequence."""
@@ -47,7 +45,7 @@ class ErasedRow(NamedTuple):
     line: bytes = b""
 
     @classmethod
-    def of(cls, log: str, tombstones: Sequence[Tombstone], line: bytes) -> "ErasedRow":
+    def of(cls, log: str, tombstones: Sequence[Tombstone], line: bytes) -> ErasedRow:
         first, sequences = tombstones[0], [each.stream_sequence for each in tombstones]
         earliest, latest = zip(*map(published_between, tombstones), strict=True)
         place = log, tombstones[-1].log_index, first.log_index, fit(first.stream), min(sequences), max(sequences)
@@ -81,7 +79,7 @@ def erased_rows(log: str, tombstones: Sequence[Tombstone], batch_starts: set[int
 class Erased:
     """For a store without partitions, it has nothing."""
 
-    def __init__(self, storage: "SqlStorage") -> None:
+    def __init__(self, storage: SqlStorage) -> None:
         self._storage, self._sql = storage, storage.sql
         self._erased_days: set[int] = set()
         self._written: set[ErasedRow] = set()

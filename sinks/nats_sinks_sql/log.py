@@ -48,7 +48,7 @@ class SqlLog(Log):
         self._started = False
 
     def derive(self, records: Sequence[Record], lines: Sequence[bytes]) -> list[rows.Derived]:
-        return list(map(rows.derive, records, lines))
+        return list(map(rows.derive, records, lines, strict=True))
 
     def probe(self) -> str:
         storage = self.storage

@@ -242,7 +242,7 @@ class OracleSession(Session):
     def modify(self, *steps: tuple[str, Sequence[Column], Sequence[Row]]) -> None:
         try:
             self._run_and_commit([step for step in steps if step[2]])
-        except (Conflict, RowRefused):
+        except Conflict, RowRefused:
             raise  # Rolled back already.
         except BaseException:
             self.close()  # The next commit or DDL on this connection would commit half of these steps.

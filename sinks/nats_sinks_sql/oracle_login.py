@@ -233,7 +233,7 @@ def close(db: oracledb.Connection) -> None:
         try:
             db.rollback()
             db.round_trip_callback = None
-        except (oracledb.Error, OSError):
+        except oracledb.Error, OSError:
             if not db.thin:
                 threading.Thread(target=_close_once_rolled_back, args=[db], daemon=True).start()
                 return

@@ -99,7 +99,7 @@ def _checked_dsn(text: str) -> str:
     malformed = ValueError("must be like postgresql://user@host:5432/database, or `host=... dbname=...`")
     try:
         parts = {key: str(value) for key, value in conninfo_to_dict(dsn).items()}
-    except (psycopg.Error, UnicodeError):
+    except psycopg.Error, UnicodeError:
         raise malformed from None
     # These three are printed, so a password must not have slipped into them.
     holds_login = any(re.search(":.*@", parts.get(key, "")) for key in ("host", "dbname"))

@@ -128,7 +128,7 @@ class Schema(NamedTuple):
     logs: Table
 
     @classmethod
-    def named(cls, name: str) -> "Schema":
+    def named(cls, name: str) -> Schema:
         delivery = ("STREAM_NAME", "STREAM_SEQUENCE", "JETSTREAM_TIMESTAMP_EPOCH_NS", "REPLAYED")
         lookups = (Index(f"L{n}", (field.upper(),), "lookup") for n, field in enumerate(LOOKUP_FIELDS, 1))
         events = Table(

@@ -6,7 +6,7 @@ from bisect import bisect_left
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from itertools import groupby, islice
+from itertools import batched, groupby
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from nats_sinks_sql.erased import Erased
 from nats_sinks_sql.rows import CommitRow, fit, line_of, subtrees_key
 from nats_sinks_sql.schema import INTEGER, LOG_ID, LOOKUP_FIELDS, MOVED, REPLICA, SUBTREE_HEIGHT, Rows, Table
 from nats_sinks_sql.statements import COMMITS_PAGE, PAGE, Statements
+lazy from nats_sinks_sql.crosscheck import ColumnCheck
 
 _SEQUENCES_AT_ONCE = 50_000
 _ERASE_ROWS = 2000
@@ -206,7 +207,7 @@ class SqlStorage(Storage):
         """Put tombstones, given in order, in place of records. `before_each` begins each transaction."""
         at_once = zones.SIZE if self.is_partitioned else _ERASE_ROWS
         for zone, in_zone in groupby(tombstones, lambda each: each.log_index // zones.SIZE):
-            while some := list(islice(in_zone, at_once)):
+            for some in batched(in_zone, at_once, strict=False):
                 places = [(log, *each) for each in ranges.from_numbers(each.log_index for each in some)]
                 steps = self.erased.steps(log, some) if self.is_partitioned else [self._updating(log, some)]
                 steps.append((self.sql.erase_keys, (LOG_ID, INTEGER, INTEGER), places))
@@ -321,8 +322,6 @@ class SqlStorage(Storage):
         return self.zones.counts()
 
     def cross_check(self, span: Span) -> CrossCheck:
-        from nats_sinks_sql.crosscheck import ColumnCheck
-
         return ColumnCheck(self, span)
 
     def seams(self, span: Span, step: int) -> list[int]:

@@ -11,6 +11,7 @@ from nats_sinks_sql.dialect import Dialect
 from nats_sinks_sql.log import SqlLog
 from nats_sinks_sql.replica import SqlReplica
 from nats_sinks_sql.storage import SqlStorage
+lazy from nats_sinks_sql.trial.checks import SqlTrial
 
 
 class SqlStore(Store):
@@ -27,8 +28,6 @@ class SqlStore(Store):
         return SqlReplica(self.dialect)
 
     def trial(self, logins: Mapping[str, Config], messages: int) -> Trial:
-        from nats_sinks_sql.trial.checks import SqlTrial
-
         return SqlTrial(self.config, logins, messages)
 
     def ddl(self, *, writer: str, auditor: str, retention: str, tablespace: str | None = None) -> str:

@@ -6,7 +6,6 @@ without one is measured when it is needed, by a statement that reads that zone a
 
 from collections import Counter
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -16,9 +15,7 @@ from nats_sinks.store.storage import END, Span, Wanted
 from nats_sinks_sql.rows import REFUSED, KeyRow
 from nats_sinks_sql.schema import TALLY_FIELD
 from nats_sinks_sql.statements import COMMITS_PAGE
-
-if TYPE_CHECKING:
-    from nats_sinks_sql.storage import SqlStorage
+lazy from nats_sinks_sql.storage import SqlStorage
 
 SIZE = 65_536
 _CLOCKS = ("created", "jetstream", "stored")
@@ -66,7 +63,7 @@ def _prefix(log: str, zone: int) -> str:
 
 
 class Zones:
-    def __init__(self, storage: "SqlStorage") -> None:
+    def __init__(self, storage: SqlStorage) -> None:
         self._storage, self._sql = storage, storage.sql
 
     def saved(self, log: str, first: int = 0, last: int = 10**12 - 1) -> dict[int, Tally]:

@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(usable_cores() < 2, reason="there is no helper o
 def has_ended(pid):
     try:
         return "zombie" in Path(f"/proc/{pid}/status").read_text()
-    except (FileNotFoundError, ProcessLookupError):
+    except FileNotFoundError, ProcessLookupError:
         return True
 
 

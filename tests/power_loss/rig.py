@@ -89,7 +89,7 @@ class Rig:
                 disk.promised = self.promised
                 try:
                     getattr(self, name)(*arguments)
-                except (StoreUnavailable, OSError, Killed):
+                except StoreUnavailable, OSError, Killed:
                     if disk.dead:
                         with suppress(Killed):
                             self.stop()

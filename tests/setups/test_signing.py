@@ -36,7 +36,7 @@ def vector(subject, headers, body):
 
 def node(*arguments, **options):
     if not shutil.which("npm"):
-        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs Debian's nodejs and npm")
+        (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)("needs Node.js 26 and npm")
     done = subprocess.run(list(map(str, arguments)), capture_output=True, text=True, **options)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -105,7 +105,7 @@ def test_one_validate_names_every_change_that_the_configs_of_nats_sinks_need(sit
         site.path.write_text(json.dumps(config))
         subjects = (each["subject"].replace("harbor", root) for each in inputs)
         bodies = (base64.b64decode(each["payload_base64"]) for each in inputs)
-        drain(site, list(map(message, bodies, [each["headers"] for each in inputs], subjects)))
+        drain(site, list(map(message, bodies, [each["headers"] for each in inputs], subjects, strict=True)))
         records = list(read_records(site.config))
         assert [each.reason for each in records] == [None] * 7 + ["signature_invalid" if root == "harbor" else None]
     assert records[6].signature.key_id == "sample-hmac-1"

@@ -31,7 +31,7 @@ class Period:
     delays: Counter[int] = field(default_factory=Counter)
     """By step of a logarithmic scale, which begins at a millisecond."""
 
-    def take(self, other: "Period") -> None:
+    def take(self, other: Period) -> None:
         self.statuses.update(other.statuses)
         self.delays.update(other.delays)
 
@@ -93,7 +93,7 @@ class History:
             period.delays[step] += stop - start
             start = stop
 
-    def take(self, other: "History") -> None:
+    def take(self, other: History) -> None:
         if other.periods:
             self.reach(other.first_ns)
             self.reach(other.last_ns)

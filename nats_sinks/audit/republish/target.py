@@ -50,7 +50,7 @@ class Target:
         """Where the server cannot say what a stream takes, it may be anything."""
         try:
             stream = self._nats.run(stream_info(self._nats.connection, config.nats.stream))
-        except (Denied, StreamNotFound):
+        except Denied, StreamNotFound:
             return _OwnSource(config.source_name, config.filters or [">"], [">"])
         if stream.config.get("subject_transform"):  # The filter then tests another subject than the one we send.
             return _OwnSource(config.source_name, [">"], stream.config.get("subjects") or [">"])

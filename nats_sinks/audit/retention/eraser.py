@@ -45,7 +45,7 @@ class Doomed(NamedTuple):
     rule: str
 
     @classmethod
-    def of(cls, log: str, line: bytes, record: Record, rule: str) -> "Doomed":
+    def of(cls, log: str, line: bytes, record: Record, rule: str) -> Doomed:
         item = Item(record.log_index, leaf_hashes([line])[0], *delivery_id(record), record.replay_of is not None)
         empty = {"payload": NULL, "mission_metadata": NULL, "security_labels": NULL}
         return cls(log, replace(record, headers=None, headers_base64=None, **empty), item, rule)

@@ -56,7 +56,7 @@ class Hold:
     release_ref: Ref | None = None
 
     @classmethod
-    def parse(cls, data: dict[str, Any], ref: Ref | None, digest_key: bytes | None) -> "Hold":
+    def parse(cls, data: dict[str, Any], ref: Ref | None, digest_key: bytes | None) -> Hold:
         try:
             if data.get("version") == 2:
                 scope = msgspec.convert(data["scope"], Selection)
@@ -64,7 +64,7 @@ class Hold:
             else:
                 scope = msgspec.convert(data["scope"], _ScopeV1).selection()
             about = {name: data[name] for name in ("id", "authority", "reason", "placed_at_ns", "expires_at_ns")}
-        except (ValueError, KeyError):
+        except ValueError, KeyError:
             raise IntegrityError(f"The hold at {ref} is not one that this version can read. Upgrade it.") from None
         return cls(scope=scope, data=data, ref=ref, **about)
 
@@ -174,6 +174,6 @@ def saved_copies(store: Store, store_id: str, digest_key: bytes | None) -> list[
             holds.append(Hold.parse(msgspec.json.decode(path.read_bytes(), type=dict[str, Any]), None, digest_key))
         except FileNotFoundError:  # It was released just now.
             continue
-        except (ValueError, IntegrityError):
+        except ValueError, IntegrityError:
             raise IntegrityError(f"{path} is damaged. Restore it, or delete it if `hold list` has that hold.") from None
     return holds

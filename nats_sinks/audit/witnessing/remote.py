@@ -16,6 +16,7 @@ from nats_sinks.ledger.note import base64_text, signature_line, split_note
 from nats_sinks.ledger.proofs import consistency_spans
 from nats_sinks.store.checks import read_batch
 from nats_sinks.store.storage import Storage
+lazy from nats_sinks.ledger.timestamp import TimestampRequest
 
 ROLLBACK_ADVICE = (
     "The store was rolled back or rewritten. Put the right one back; or, after a deliberate restore, "
@@ -78,8 +79,6 @@ def _post(url: str, body: bytes, content_type: str) -> _Answer:
 
 def timestamped(url: str, note: str) -> str:
     """Return the note with a timestamp."""
-    from nats_sinks.ledger.timestamp import TimestampRequest
-
     request = TimestampRequest(note)
     answer = _post(url, request.body, "application/timestamp-query")
     try:

@@ -11,6 +11,11 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import IO, Any, NamedTuple
 
+lazy import boto3
+lazy from botocore.config import Config
+lazy from botocore.exceptions import BotoCoreError, ClientError
+lazy from botocore.parsers import ResponseParserError
+
 from nats_sinks.common.text import printable
 from nats_sinks.errors import ConfigError, StoreUnavailable
 from nats_sinks_file.options import ColdOptions
@@ -69,9 +74,6 @@ class Bucket:
 
     @cached_property
     def _client(self) -> Any:
-        import boto3
-        from botocore.config import Config
-
         config = Config(
             connect_timeout=5,
             read_timeout=10,
@@ -91,9 +93,6 @@ class Bucket:
     @contextmanager
     def _faults(self, name: str = "") -> Iterator[None]:
         require_driver()
-        from botocore.exceptions import BotoCoreError, ClientError
-        from botocore.parsers import ResponseParserError
-
         try:
             yield
         except (BotoCoreError, ClientError, ResponseParserError) as error:

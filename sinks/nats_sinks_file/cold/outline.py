@@ -111,7 +111,7 @@ class Outline:
         self.last_commit = decode_commit((stored.last_commit or "").encode())
 
     @classmethod
-    def parse(cls, data: bytes) -> "Outline | None":
+    def parse(cls, data: bytes) -> Outline | None:
         """None if it is absent or damaged. The segment is then read from the bucket."""
         try:
             if 0 < zstandard.frame_content_size(data) < _MAX_BYTES:

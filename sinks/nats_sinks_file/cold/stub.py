@@ -30,11 +30,11 @@ class Pin(msgspec.Struct, tag_field="schema", tag="nats_sinks.cold.v1", frozen=T
     """Of the segment's last entry. Its local copy's age counts from then."""
 
     @classmethod
-    def of(cls, bucket: Bucket, version: Version, sha256: str, stored_at_ns: int = 0) -> "Pin":
+    def of(cls, bucket: Bucket, version: Version, sha256: str, stored_at_ns: int = 0) -> Pin:
         return cls(bucket.url, *version, sha256, stored_at_ns)
 
     @classmethod
-    def of_upload(cls, bucket: Bucket, upload: Upload) -> "Pin":
+    def of_upload(cls, bucket: Bucket, upload: Upload) -> Pin:
         return cls.of(bucket, upload.version, upload.sha256)
 
     @property

@@ -102,7 +102,7 @@ class FileColdTier(ColdTier):
         self._is_own_bucket = self._is_stopping = False
 
     @classmethod
-    def of(cls, config: Config, options: FileOptions) -> "FileColdTier | None":
+    def of(cls, config: Config, options: FileOptions) -> FileColdTier | None:
         if options.cold is None:
             return None
         require_driver()
@@ -201,7 +201,7 @@ class FileColdTier(ColdTier):
         """Say whether the bucket has the receipt that a purge mark waits for, or is about to get it."""
         try:
             receipt = Ref.parse(mark.read_text(errors="replace"))
-        except (FileNotFoundError, ValueError):
+        except FileNotFoundError, ValueError:
             return True
         files = LogFiles(self.folder, receipt.log)
         if not files.firsts:

@@ -93,7 +93,7 @@ class SqlTrial(Trial):
         with self._store() as store:
             return f"{store.dialect.describe()}, in scratch tables whose names begin with {self._name}"
 
-    def run(self) -> Generator[Check, None, None]:
+    def run(self) -> Generator[Check]:
         needed = {"login": self._log_in, "tables": self._make_tables, "rate": self._write_many}
         others = {
             "storage": self._check_storage,
