@@ -42,10 +42,10 @@ def make_directory(path: Path) -> None:
 
 def write_all(descriptor: int, data: bytes | memoryview, offset: int) -> None:
     """A write may be short, as it is just before the disk is full."""
-    view = memoryview(data)
-    while view:
-        written = os.pwrite(descriptor, view, offset)
-        view, offset = view[written:], offset + written
+    written = 0
+    while written < len(data):
+        # The view has no name, or an error's traceback would keep the caller's buffer locked.
+        written += os.pwrite(descriptor, memoryview(data)[written:], offset + written)
 
 
 def replace_file(path: Path, chunks: Iterable[bytes]) -> None:

@@ -55,7 +55,7 @@ class Appender:
     def append(self, first: int, *, may_roll: bool = True) -> int:
         """Make the staged batch, whose first entry is `first`, durable. Returns its size."""
         buffer, size = self._buffer, self._buffer.tell()
-        self._buffer = BytesIO()  # An error's traceback may keep a view of the old one.
+        self._buffer = BytesIO()  # So that a batch that fails is not staged twice.
         with buffer.getbuffer() as whole, whole[:size] as data:
             self._write(first, data, may_roll)
         if size <= _KEPT_BUFFER_BYTES:

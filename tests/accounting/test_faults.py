@@ -60,6 +60,16 @@ def test_messages_are_stored_though_the_consumer_outlived_the_end_of_its_stream(
     assert in_gaps(site) == []
 
 
+def test_a_stream_that_lost_its_files_and_begins_again_fails_the_check(site):
+    (blocks,) = site.server.directory.glob("jetstream/*/streams/EVENTS/msgs")
+    copy_on_server(site, blocks, site.directory / "blocks")
+    site.drain(numbered(3))
+    site.publish(numbered(2, 3))
+    copy_on_server(site, site.directory / "blocks", blocks)
+    assert site.api("STREAM.INFO.EVENTS")["state"]["last_seq"] == 0
+    assert not site.json("coverage", code=1)["missing_is_exact"]
+
+
 def test_what_a_restored_server_dropped_under_repeated_sequences_is_reported(site):
     data, backup = site.server.directory / "jetstream", site.directory / "server-backup"
     recreate_stream(site, max_msgs=100)

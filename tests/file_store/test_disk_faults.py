@@ -4,9 +4,11 @@ import errno
 import itertools
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 
+from nats_sinks.common.durable import write_all
 from nats_sinks.errors import StoreUnavailable
 from tests.audit.offline import OfflineSite, tracked
 
@@ -112,3 +114,11 @@ def test_a_vanished_directory_is_never_made_again_and_writing_goes_on_once_it_is
         away.rename(offline.store)
         store.write_batch(batch)
     offline.assert_holds_each_once(6)
+
+
+def test_a_failed_write_leaves_the_buffer_free_while_its_error_is_kept():
+    buffer = bytearray(b"batch")
+    with Path("/dev/full").open("wb") as full, pytest.raises(OSError) as kept:
+        write_all(full.fileno(), buffer, 0)
+    buffer.clear()
+    assert kept.value.errno == errno.ENOSPC

@@ -4,6 +4,7 @@ import csv
 import io
 import json
 import re
+import subprocess
 import sys
 
 import duckdb
@@ -108,6 +109,8 @@ def test_duckdb_reads_the_rows_of_export_from_parquet(site, monkeypatch):
 
     assert "not an empty directory" in run(site, "export", "--format", "parquet", "-o", lake, code=2).stderr
     assert "needs --output" in run(site, "export", "--format", "parquet", code=2).stderr
-    monkeypatch.delitem(sys.modules, "nats_sinks.audit.parquet")
-    monkeypatch.setitem(sys.modules, "pyarrow", None)
-    assert "'.[parquet]'" in run(site, "export", "--format", "parquet", "-o", lake, code=2).stderr
+    program = "import sys; sys.modules['pyarrow'] = None; from nats_sinks.cli.main import main; main()"
+    arguments = ["export", site.path, "--format", "parquet", "-o", lake]
+    without_extra = subprocess.run([sys.executable, "-c", program, *arguments], capture_output=True, text=True)
+    assert without_extra.returncode == 2
+    assert "'.[parquet]'" in without_extra.stderr
