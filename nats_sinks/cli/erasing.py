@@ -14,7 +14,7 @@ from nats_sinks.store.store import Store
 
 with_yes = click.option("--yes", is_flag=True, help="Do not ask first.")
 with_accept_damage = click.option(
-    "--accept-damage", is_flag=True, help="Pass over damaged logs that `recover --accept` has closed."
+    "--accept-damage", is_flag=True, help="Pass over damaged logs that `recover` has closed."
 )
 
 WAITING = "until every follower has them, and the DLQ has confirmed any that were rejected"

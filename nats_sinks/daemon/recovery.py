@@ -78,9 +78,25 @@ def recover(store: Store, consent: Consent, progress: Progress) -> Iterator[str]
         yield from _finish_erasures(store, progress)
         yield from survey(store, progress)
     except CustodyError as error:
-        if not consent.accept:
+        if not (consent.accept or consent.damaged):
             raise
         yield f"Erasures and older records were not looked at. {error}"
+
+
+def damaged_logs(store: Store, progress: Progress) -> frozendict[str, str]:
+    """Read the logs that are not closed, and return the first fault of each that has one."""
+    store.require_logs()
+    faults = {}
+    for log in sorted(set(store.storage.logs()) - store.closed_logs()):
+        reader = Reader(store.storage, store.trusted_keys(), OnDamage.SKIP)
+        for lines in reader.scan(log) if log in reader.heads else ():
+            progress(len(lines))
+            if reader.problems:
+                break
+        reader.check_tombstones()
+        if reader.problems:
+            faults[log] = reader.problems[0]
+    return frozendict(faults)
 
 
 def _note_what_witnesses_say(store: Store) -> None:

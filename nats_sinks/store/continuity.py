@@ -37,6 +37,8 @@ class Consent:
     """Close broken logs, and go on in a new one."""
     moved: bool = False
     """This place is the store from now on, even if the last one still has it."""
+    damaged: frozendict[str, str] = frozendict()
+    """Logs to close because old entries are damaged for good, each with its first fault."""
 
 
 class Continuity:
@@ -95,10 +97,10 @@ class Continuity:
         for alarm in self.state.alarms() if self._consent.accept else ():
             if alarm.log in heads and alarm.log not in self.closed:
                 reasons.setdefault(alarm.log, alarm.why)
+        if reasons and not self._consent.accept:
+            raise self.refusal(*min(reasons.items()))
         breaks = []
-        for log, why in sorted(reasons.items()):
-            if not self._consent.accept:
-                raise self.refusal(log, why)
+        for log, why in sorted({**self._consent.damaged, **reasons}.items()):
             saved, head = self.identity.saved.get(log), heads.get(log)
             breaks.append(Break(log, why, saved.checkpoint if saved else None, head.checkpoint if head else None))
         return breaks

@@ -84,9 +84,12 @@ class Reader:
         if kind is None or kind is CustodyError:  # "No such record" must not hide the damage that caused it.
             self.finish()
 
-    def finish(self) -> None:
+    def check_tombstones(self) -> None:
         for ref in self.tombstones.uncovered():
             self.report(ref.log, f"Entry {ref} was erased without a receipt")
+
+    def finish(self) -> None:
+        self.check_tombstones()
         if self.problems:
             raise IntegrityError("".join(f"{each}.\n" for each in self.problems) + f"{VERIFY_ADVICE}.")
 

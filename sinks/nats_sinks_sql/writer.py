@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 
-from nats_sinks.errors import StoreUnavailable
+from nats_sinks.errors import StoreInUse, StoreUnavailable
 from nats_sinks.ledger.tree import leaf_hashes
 from nats_sinks.records.batch import Batch
 from nats_sinks.records.record import Notice, Ref
@@ -72,6 +72,9 @@ class Writer:
         self._prepared_day = -1
         continuity = Continuity(storage, owner.state, consent)
         breaks = continuity.breaks()
+        for damaged in consent.damaged:
+            if not self._session.try_lease(damaged):
+                raise StoreInUse(f"A daemon still writes to the damaged log {damaged}. Stop it, and run this again.")
         names = self._names()
         days = (int(name.removeprefix(RANGES)) for name in names if name.startswith(RANGES))
         self._ranges_until_ns = (max(days, default=-1) + 1) * DAY_NS

@@ -257,6 +257,8 @@ def _logs_to_spare(before: Verification, accept_damage: bool) -> set[str]:
         problem = f"Nothing was erased, since the store fails verification: {before.faults[0]}."
         if all_closed:
             problem += " Only closed logs are damaged: check that `hold list` lacks no hold, then add --accept-damage."
+        else:
+            problem += " Put it back from a backup. If there is none, see `nats-sink recover --help`."
         raise IntegrityError(problem)
     return {log for log in damaged if log}
 
