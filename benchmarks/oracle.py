@@ -73,6 +73,9 @@ def _run(name: str, login: Login, shape: Shape, size: int, messages: int, scratc
                     sink["mode"] = "insert"  # The emulator cannot run its default MERGE.
                 job = Job(server.port, Path(directory), shape, size, drain=True, database=sink)
                 drain.measure(name, job, messages, server.process.pid)
+                log = (job.directory / "log.txt").read_text(errors="replace")
+            if error := next((line for line in log.splitlines() if "ORA-" in line or "DPY-" in line), None):
+                raise BenchmarkError(f"{name} had to try again, which spoils the counts: {error[:400]}")
             if (rows := _count(cursor, table)) != messages:
                 raise BenchmarkError(f"{name} ACKed {messages:,} messages but wrote {rows:,}")
             if name == US:

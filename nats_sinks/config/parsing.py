@@ -12,21 +12,30 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from nats_sinks.common.strictjson import deeper_than
 from nats_sinks.config.base import Section, UnknownKeys
 from nats_sinks.config.migration import REPLACED_KEYS, REQUIRED_KEYS
 from nats_sinks.errors import ConfigError
 
+_MAX_LEVELS = 128
+
+
+def _not_too_deep(data: Any) -> Any:
+    if deeper_than(data, _MAX_LEVELS):
+        raise ValueError(f"it is nested more than {_MAX_LEVELS} levels deep")
+    return data
+
 
 def parse_json(text: str, path: Path) -> Any:
     try:
-        return json.loads(text, object_pairs_hook=_without_repeats)
+        return _not_too_deep(json.loads(text, object_pairs_hook=_without_repeats))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid JSON: {error}. Fix the syntax there.") from None
 
 
 def parse_toml(text: str, path: Path) -> Any:
     try:
-        return tomllib.loads(text)
+        return _not_too_deep(tomllib.loads(text))
     except (ValueError, RecursionError) as error:
         raise ConfigError(f"{path} is not valid TOML: {error}. Fix the syntax there.") from None
 

@@ -27,6 +27,7 @@ def test_a_tiny_run_prints_its_table_and_leaves_nothing(tmp_path, command, shown
 
 
 @pytest.mark.long
+@pytest.mark.timeout(600)
 def test_the_cliffs_benchmark_runs_on_every_axis(tmp_path):
     result = CliRunner().invoke(main, ["cliffs", "--scale=0.01", f"--scratch={tmp_path}"])
     assert result.exit_code == 0, result.output

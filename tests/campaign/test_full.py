@@ -38,7 +38,8 @@ def test_a_short_run_with_every_feature_on_passes_and_saves_its_verdict(tmp_path
         ("ignore-followers", "retention_with_followers_down", "wrongly_erased"),
         ("trust-unmarked", "freeze", "misrouted"),
         ("forget-old-routes", "reroute_with_acks_lost", "doubled"),
-        ("ack-first", "reroute_in_outage", "lost"),
+        # These streams keep what was ACKed, so the daemon heals the loss. It then refuses to erase until a review.
+        ("ack-first", "reroute_in_outage", "not_erased"),
     ],
 )
 def test_a_broken_product_fails_the_run(mutation, fault, failure):

@@ -39,6 +39,14 @@ class _ScopeV1(msgspec.Struct):
         return selection.narrowed(lineage_path(self.field), self.values[:1]) if self.field else selection
 
 
+class _About(msgspec.Struct):
+    id: str
+    authority: str
+    reason: str
+    placed_at_ns: int
+    expires_at_ns: int | None
+
+
 @dataclass
 class Hold:
     id: str
@@ -58,15 +66,16 @@ class Hold:
     @classmethod
     def parse(cls, data: dict[str, Any], ref: Ref | None, digest_key: bytes | None) -> Hold:
         try:
+            about = msgspec.convert(data, _About)
             if data.get("version") == 2:
+                encrypted = msgspec.convert(data["encrypted"], str | None)
                 scope = msgspec.convert(data["scope"], Selection)
-                scope = replace(scope, where=scope.where | _decrypted(data["encrypted"], data["id"], digest_key))
+                scope = replace(scope, where=scope.where | _decrypted(encrypted, about.id, digest_key))
             else:
                 scope = msgspec.convert(data["scope"], _ScopeV1).selection()
-            about = {name: data[name] for name in ("id", "authority", "reason", "placed_at_ns", "expires_at_ns")}
         except ValueError, KeyError:
             raise IntegrityError(f"The hold at {ref} is not one that this version can read. Upgrade it.") from None
-        return cls(scope=scope, data=data, ref=ref, **about)
+        return cls(scope=scope, data=data, ref=ref, **msgspec.structs.asdict(about))
 
     @property
     def is_readable(self) -> bool:
