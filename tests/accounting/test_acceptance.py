@@ -6,6 +6,7 @@ from tests.accounting.helpers import WHO, accept, check, in_gaps, lose, spans
 from tests.consumer.helpers import recreate_stream
 from tests.operations.helpers import get, scrape
 from tests.report.pages import report
+from tests.support.postgres_server import free_port
 from tests.support.site import numbered, wait_for
 
 
@@ -44,13 +45,15 @@ def test_without_the_server_only_recorded_losses_are_accepted_and_only_when_aske
     lose(site, 2)
     site.drain()
     lose(site, 4)
-    site.server.stop()
+    # Not a restart, in which the server can forget the consumer's state. That would look like a restore.
+    url = site.settings["nats"]["url"]
+    site.configure(nats={"url": f"nats://127.0.0.1:{free_port()}"})
     said = site.cli("accept-loss", *WHO, code=1).stderr
     assert "Nothing was accepted" in said and "--offline" in said
     assert site.notices("loss_accepted") == []
     assert spans(accept(site, "--offline")) == [([[2, 3]], True)]
     check(site, "--offline", stored=1, missing=2, accepted=2)
-    site.server.start()
+    site.configure(nats={"url": url})
     check(site, code=1, stored=1, missing=6, accepted=2)
 
 
